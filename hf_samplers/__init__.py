@@ -1,0 +1,92 @@
+"""Batches with little padding for Transformers and Accelerate, with exact gradients and resume."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .lengths import read_lengths
+    from .loading.prepare import prepare_loader
+    from .report.summary import make_report
+    from .samplers.batch import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
+    from .samplers.classic_loaders import CheckpointDataLoader, get_data_loader
+    from .samplers.distributed import (
+        DistributedProxySampler,
+        DistributedSortishSampler,
+        OrderedDistributedSampler,
+        RepeatAugSampler,
+    )
+    from .samplers.funasr import funasr_dataloader_kwargs
+    from .samplers.resumable import RandomSampler, SequentialSampler
+    from .samplers.stream import TokenBudgetStream
+    from .samplers.weights import loss_weights
+    from .trainer.arguments import (
+        SortishArgumentsMixin,
+        SortishSeq2SeqTrainingArguments,
+        SortishTrainingArguments,
+    )
+    from .trainer.trainers import SortishSeq2SeqTrainer, SortishTrainer, SortishTrainerMixin
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BalancedBatchSampler",
+    "CheckpointDataLoader",
+    "DistributedProxySampler",
+    "DistributedSortishSampler",
+    "OrderedDistributedSampler",
+    "RandomSampler",
+    "RepeatAugSampler",
+    "SequentialSampler",
+    "SortishArgumentsMixin",
+    "SortishBatchSampler",
+    "SortishSeq2SeqTrainer",
+    "SortishSeq2SeqTrainingArguments",
+    "SortishTrainer",
+    "SortishTrainerMixin",
+    "SortishTrainingArguments",
+    "TokenBudgetBatchSampler",
+    "TokenBudgetStream",
+    "funasr_dataloader_kwargs",
+    "get_data_loader",
+    "loss_weights",
+    "make_report",
+    "prepare_loader",
+    "read_lengths",
+]
+
+# Names load on first use, so that a sampler's user never waits for Transformers to import.
+_MODULES = {
+    "read_lengths": ".lengths",
+    "prepare_loader": ".loading.prepare",
+    "make_report": ".report.summary",
+    "BalancedBatchSampler": ".samplers.batch",
+    "SortishBatchSampler": ".samplers.batch",
+    "TokenBudgetBatchSampler": ".samplers.batch",
+    "CheckpointDataLoader": ".samplers.classic_loaders",
+    "get_data_loader": ".samplers.classic_loaders",
+    "DistributedProxySampler": ".samplers.distributed",
+    "DistributedSortishSampler": ".samplers.distributed",
+    "OrderedDistributedSampler": ".samplers.distributed",
+    "RepeatAugSampler": ".samplers.distributed",
+    "funasr_dataloader_kwargs": ".samplers.funasr",
+    "RandomSampler": ".samplers.resumable",
+    "SequentialSampler": ".samplers.resumable",
+    "TokenBudgetStream": ".samplers.stream",
+    "loss_weights": ".samplers.weights",
+    "SortishArgumentsMixin": ".trainer.arguments",
+    "SortishSeq2SeqTrainingArguments": ".trainer.arguments",
+    "SortishTrainingArguments": ".trainer.arguments",
+    "SortishSeq2SeqTrainer": ".trainer.trainers",
+    "SortishTrainer": ".trainer.trainers",
+    "SortishTrainerMixin": ".trainer.trainers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""From lengths and settings to an epoch's batches, in NumPy alone."""

@@ -1,0 +1,118 @@
+"""From one set of rows to whole steps: cut, deal, and put the worst first."""
+
+import math
+
+import numpy as np
+
+from . import deal
+from .batching import Batching, Grouped, Packed, Windowed
+from .cost import batch_costs
+from .plan import Batches
+from .settings import Settings
+from .table import Table
+
+
+class Pool:
+    """Rows to be batched together: `rows` in their drawn order, or None for the whole table."""
+
+    def __init__(
+        self, table: Table, settings: Settings, rows: np.ndarray | None, window: int | None = None
+    ) -> None:
+        self.table, self.settings = table, settings
+        self.rows = table.kept if rows is None and len(table.oversize) else rows
+        self.size = len(table) if self.rows is None else len(self.rows)
+        self.alone, shared = table.alone, self.rows
+        if self.rows is not None and len(table.alone):
+            is_alone = np.isin(self.rows, table.alone)
+            self.alone, shared = self.rows[is_alone], self.rows[~is_alone]
+        self.window = window if window and (window < self.size or window == 1) else None
+        self._batching: Batching | None = None
+        if self.size > len(self.alone):
+            if self.window and shared is not None:
+                self._batching = Windowed(table, shared, settings, self.window)
+            else:
+                kind = Packed if settings.cost == "sum" else Grouped
+                self._batching = kind(table, shared, settings)
+
+    @property
+    def fewest(self) -> int:
+        """The fewest batches that hold the rows."""
+        return len(self.alone) + (self._batching.fewest if self._batching else 0)
+
+    def whole_steps(self) -> int:
+        """Steps that hold all rows, or under `drop_last` the steps that the rows fill."""
+        settings = self.settings
+        if not settings.drop_last:
+            return math.ceil(self.fewest / settings.batches_per_step)
+        if settings.strategy == "sortish" and settings.max_tokens is None:
+            full = len(self.alone) + (self.size - len(self.alone)) // settings.most_rows
+            return full // settings.batches_per_step
+        return self.fewest // settings.batches_per_step
+
+    def trimmed(self, steps: int) -> "Pool":
+        """Without the last rows, as far as they don't fit in `steps` steps."""
+        assert self.rows is not None
+        count, pool = steps * self.settings.batches_per_step, self
+        while pool.fewest > count:
+            size = pool.size - math.ceil(pool.size * (pool.fewest - count - 0.5) / pool.fewest)
+            if self.settings.max_tokens is None:
+                # Here the limit is on rows alone, so the exact number is known.
+                places = np.where(np.isin(self.rows, self.alone), self.settings.most_rows, 1)
+                size = int(
+                    np.searchsorted(np.cumsum(places), count * self.settings.most_rows, "right")
+                )
+            size = max(count, min(size, pool.size - 1))
+            pool = Pool(self.table, self.settings, self.rows[:size], self.window)
+        return pool
+
+    def arrange(self, steps: int, rng: np.random.RandomState, refine: bool = True) -> Batches:
+        """Exactly `steps` steps, with fillers if the rows are fewer than the batches."""
+        settings, per_step = self.settings, self.settings.batches_per_step
+        rows, bounds = self._cut(min(steps * per_step, self.size), rng)
+        row_widths = self.table.widths.take(rows, axis=0)
+        costs, widths = batch_costs(row_widths, bounds, settings.cost)
+        fillers = (0, steps * per_step - len(costs))
+        costs, widths = np.pad(costs, fillers), np.pad(widths, fillers)
+        sizes = np.pad(np.diff(bounds), fillers)
+        if settings.shuffle:
+            grid = deal.shuffle_steps(
+                self._deal(costs, widths, sizes, rng, refine), widths, settings, rng
+            )
+            row_costs = row_widths[:, 0] if row_widths.shape[1] == 1 else self.table.costs[rows]
+            longest = np.searchsorted(bounds, np.argmax(row_costs), "right") - 1
+            grid = deal.worst_first(grid, costs, int(longest))
+        else:
+            grid = np.arange(len(costs)).reshape(steps, per_step)
+        if settings.shuffle or min(settings.num_replicas, settings.accumulation_steps) > 1:
+            order = deal.onto_ranks(costs[grid], settings.num_replicas)
+            grid = np.take_along_axis(grid, order, axis=1)
+        starts = np.cumsum(sizes) - sizes
+        return Batches(rows, starts[grid.ravel()], sizes[grid.ravel()], per_step, rows[:0])
+
+    def _deal(
+        self,
+        costs: np.ndarray,
+        widths: np.ndarray,
+        sizes: np.ndarray,
+        rng: np.random.RandomState,
+        refine: bool,
+    ) -> np.ndarray:
+        settings, per_step = self.settings, self.settings.batches_per_step
+        if self.window == 1:
+            return np.arange(len(costs)).reshape(-1, per_step)
+        if settings.cost == "sum":
+            return deal.by_cost(costs, per_step)
+        if settings.strategy == "sortish":
+            return deal.by_rounds(costs, settings)
+        grid = deal.by_strata(costs, widths, per_step, rng)
+        return deal.refine(grid, costs, sizes, rng) if refine else grid
+
+    def _cut(self, count: int, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
+        alone = self.alone[np.argsort(-self.table.costs[self.alone], kind="stable")]
+        if self._batching is None:
+            return alone, np.arange(len(alone) + 1)
+        rows, bounds = self._batching.batches(count - len(alone), rng)
+        if not len(alone):
+            return rows, bounds
+        bounds = np.concatenate([np.arange(len(alone)), bounds + len(alone)])
+        return np.concatenate([alone, rows]), bounds

@@ -1,0 +1,116 @@
+"""Length classes: groups of rows so alike that any one can take another's place."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+_SMALL = 1 << 16
+_FINEST_TOLERANCE = 1e-4
+_CHUNK = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """`ids[row]` is the row's class. Neighbouring classes are alike, and class 0 is the longest."""
+
+    ids: np.ndarray
+    tops: np.ndarray  # (classes, K): the largest width in each class and column
+
+    def sort(self, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Counting-sort `rows` (None: all of them) by class. Returns them and the class sizes."""
+        ids = self.ids if rows is None else self.ids[rows]
+        # Chunks keep the sort in the processor's cache and its 64-bit temporaries small.
+        starts = range(0, len(ids), _CHUNK)
+        tallies = [np.bincount(ids[at : at + _CHUNK], minlength=len(self.tops)) for at in starts]
+        counts = sum(tallies, np.zeros(len(self.tops), np.int64))
+        order = np.empty(len(ids), np.int32)
+        free = np.cumsum(counts) - counts
+        for at, tally in zip(starts, tallies, strict=True):
+            local = np.argsort(ids[at : at + _CHUNK], kind="stable")
+            places = np.repeat(free - (np.cumsum(tally) - tally), tally) + np.arange(len(local))
+            order[places] = local + at
+            free += tally
+        return order if rows is None else rows[order], counts
+
+
+def shuffle_within(order: np.ndarray, counts: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
+    """Shuffle each class's stretch of `order`."""
+    rows = order.copy()
+    ends = np.cumsum(counts)
+    for end, count in zip(ends[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True):
+        rng.shuffle(rows[end - count : end])
+    return rows
+
+
+def classify(widths: np.ndarray, tolerance: float, batches: float) -> Classes:
+    """Classes for widths of shape (N, K), of which about `batches` batches are cut at a time."""
+    if widths.shape[1] == 1:
+        ids, tops = _geometric(widths[:, 0], tolerance)
+        return Classes(ids, tops[:, None])
+    ids = _cells(widths, tolerance, batches)
+    return Classes(ids, np.stack([_tops(ids, column) for column in widths.T], axis=1))
+
+
+def _geometric(values: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+    """Classes `tolerance` wide, counted down from the longest value, and the top of each."""
+    exact = values.dtype.kind == "i" and values.max() < _SMALL
+    if exact:
+        keys, offset = values, 0
+    else:
+        # A float's leading bits are a logarithm that, unlike np.log, is the same on every CPU.
+        keys = np.ascontiguousarray(values, np.float64).view(np.int64) >> 40
+        offset = int(keys.min())
+        keys -= offset
+    present = np.zeros(int(keys.max()) + 1, bool)
+    present[keys] = True
+    used = np.flatnonzero(present)[::-1]
+    levels = used.astype(np.float64) if exact else ((used + offset) << 40).view(np.float64)
+    opens = np.ones(len(used), bool)
+    if tolerance >= _FINEST_TOLERANCE:
+        span = (math.log(levels[0]) - math.log(levels[-1])) / math.log1p(tolerance)
+        edges = levels[0] * np.cumprod(np.full(int(span) + 2, 1 / (1 + tolerance)))
+        opens[1:] = np.diff(np.searchsorted(-edges, -levels)) > 0
+    table = np.zeros(len(present), np.min_scalar_type(int(opens.sum()) - 1))
+    table[used] = np.cumsum(opens) - 1
+    ids = table[keys]
+    return ids, levels[opens] if exact else _tops(ids, values)
+
+
+def _tops(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+    tops = np.zeros(int(ids.max()) + 1, values.dtype)
+    np.maximum.at(tops, ids, values)
+    return tops.astype(np.float64)
+
+
+def _cells(widths: np.ndarray, tolerance: float, batches: float) -> np.ndarray:
+    """Cut all columns but the widest-ranging into strips, and snake along that one."""
+    columns = [_geometric(column, tolerance) for column in widths.T]
+    # With a row density f, strips of equal ∫√f pad least, and the padding grows with its square.
+    roots = [
+        np.cumsum(np.sqrt(np.bincount(ids) * -np.diff(tops, append=tops[-1])))
+        for ids, tops in columns
+    ]
+    spreads = [root[-1] * root[-1] for root in roots]
+    varying = [k for k in np.argsort(spreads, kind="stable").tolist() if spreads[k] > 0] or [0]
+    strips = _strip_counts([spreads[k] for k in varying], batches)
+    cell = np.zeros(len(widths), np.int64)
+    for k, count in zip(varying, strips, strict=True):
+        ids, tops = columns[k]
+        if k != varying[-1]:
+            before = np.concatenate([[0], roots[k][:-1]])
+            ids = np.minimum(before * count // roots[k][-1], count - 1).astype(np.int64)[ids]
+        size = len(tops) if k == varying[-1] else count
+        cell = cell * size + np.where(cell % 2, size - 1 - ids.astype(np.int64), ids)
+        # Numbering only the occupied cells keeps the turns of the snake alternating.
+        cell = (np.cumsum(np.bincount(cell) > 0) - 1)[cell]
+    return cell.astype(np.min_scalar_type(int(cell.max())))
+
+
+def _strip_counts(spreads: list[float], batches: float) -> list[int]:
+    """Keep dividing the column with the widest strips until there is a cell per batch."""
+    counts = [1] * len(spreads)
+    while math.prod(counts) < min(batches, 4096):
+        widest = max(range(len(counts)), key=lambda k: spreads[k] / counts[k])
+        counts[widest] += 1
+    return counts

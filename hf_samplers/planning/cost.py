@@ -1,0 +1,51 @@
+"""What rows and batches cost."""
+
+import numpy as np
+
+from .settings import Settings
+
+
+def scaled(lengths: np.ndarray, settings: Settings) -> np.ndarray:
+    """Lengths of shape (N, K) in the budget's unit."""
+    scales = settings.length_scales
+    if scales is None:
+        return lengths
+    if len(scales) != lengths.shape[1]:
+        raise ValueError(
+            f"length_scales has {len(scales)} factors for {lengths.shape[1]} length columns. "
+            "Give one factor per column."
+        )
+    return lengths * np.array(scales)
+
+
+def padded(lengths: np.ndarray, settings: Settings) -> np.ndarray:
+    """Lengths after the collator's rounding."""
+    multiple = settings.pad_to_multiple_of
+    return lengths if multiple == 1 else -(-lengths.astype(np.float64) // multiple) * multiple
+
+
+def widths(lengths: np.ndarray, settings: Settings) -> np.ndarray:
+    """What each row costs in each column, if no other row is longer."""
+    result = scaled(padded(lengths, settings), settings)
+    if settings.quadratic_length is not None:
+        result = result + np.square(result, dtype=np.float64) / settings.quadratic_length
+    return result
+
+
+def total(columns: np.ndarray) -> np.ndarray:
+    """Add the last axis left to right, so that every CPU rounds alike."""
+    result = columns[..., 0]
+    for column in range(1, columns.shape[-1]):
+        result = np.add(result, columns[..., column], dtype=np.float64)
+    return result
+
+
+def batch_costs(
+    row_widths: np.ndarray, bounds: np.ndarray, kind: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cost and the padded width of each batch `row_widths[bounds[i]:bounds[i + 1]]`."""
+    width = total(np.maximum.reduceat(row_widths, bounds[:-1])).astype(np.float64)
+    if kind == "padded":
+        return width * np.diff(bounds), width
+    running = np.concatenate([[0], np.cumsum(total(row_widths), dtype=np.float64)])
+    return np.diff(running[bounds]), width

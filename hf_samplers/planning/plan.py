@@ -1,0 +1,95 @@
+"""An epoch as a value."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+
+class Plan(Protocol):
+    """Batches in dealing order: batch i is for rank `i % num_replicas`. An empty one is a filler."""
+
+    def __len__(self) -> int: ...
+
+    def batch(self, index: int) -> np.ndarray: ...
+
+    def rest(self, done: int) -> np.ndarray:
+        """The rows of the epoch that the first `done` batches don't hold."""
+
+    def head(self, count: int) -> "Batches":
+        """The first `count` batches."""
+
+    @property
+    def fillers(self) -> int: ...
+
+    @property
+    def checksum(self) -> int:
+        """Stands for the rows of each step, whichever ranks run them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """A plan held in arrays. Batch i is the `sizes[i]` rows from `rows[starts[i]]` on."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+    per_step: int
+    left_out: np.ndarray
+
+    @classmethod
+    def in_order(cls, rows: np.ndarray, sizes: np.ndarray, per_step: int) -> "Batches":
+        return cls(rows, np.cumsum(sizes) - sizes, sizes, per_step, rows[:0])
+
+    @classmethod
+    def from_lists(cls, batches: Sequence[Sequence[int]], per_step: int) -> "Batches":
+        sizes = np.fromiter(map(len, batches), np.int64, len(batches))
+        return cls.in_order(np.concatenate(batches).astype(np.int32), sizes, per_step)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Batches"]) -> "Batches":
+        if len(parts) == 1:
+            return parts[0]
+        offsets = np.cumsum([0] + [len(part.rows) for part in parts])
+        return cls(
+            np.concatenate([part.rows for part in parts]),
+            np.concatenate([part.starts + at for part, at in zip(parts, offsets, strict=False)]),
+            np.concatenate([part.sizes for part in parts]),
+            parts[0].per_step,
+            np.concatenate([part.left_out for part in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def batch(self, index: int) -> np.ndarray:
+        return self.rows[self.starts[index] : self.starts[index] + self.sizes[index]]
+
+    def rest(self, done: int) -> np.ndarray:
+        order = np.argsort(self.starts, kind="stable")
+        due = np.repeat(order >= done, self.sizes[order])
+        return np.concatenate([self.rows[due], self.left_out])
+
+    def head(self, count: int) -> "Batches":
+        """The first `count` batches, with their rows laid out in that order."""
+        starts, sizes = self.starts[:count], self.sizes[:count]
+        places = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+        return Batches.in_order(self.rows[places], sizes, self.per_step)
+
+    @property
+    def fillers(self) -> int:
+        return int(np.count_nonzero(self.sizes == 0))
+
+    @cached_property
+    def checksum(self) -> int:
+        return checksum(self.rows, np.sort(self.starts.reshape(-1, self.per_step)))
+
+
+def checksum(*arrays: np.ndarray) -> int:
+    result = 0
+    for array in arrays:
+        result = zlib.crc32(np.ascontiguousarray(array, "<i4").ravel().data, result)
+    return result

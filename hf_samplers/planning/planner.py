@@ -1,0 +1,236 @@
+"""The plan of any epoch, as a pure function of the lengths, the settings and the epoch number."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from . import seeds
+from .advice import as_arguments, spelled, with_fewer_rows
+from .arrange import Pool
+from .balanced import BalancedPlan
+from .draw import Draw
+from .plan import Batches, Plan
+from .settings import Settings
+from .table import Table
+
+# Saved states name this. A change to any plan needs a new number, and the old code kept.
+PLANNER_VERSION = 1
+
+# (rows, seed) → the order in which the stock Trainer shuffles that many rows.
+Permutation = Callable[[int, int], np.ndarray]
+
+
+class Planner:
+    def __init__(
+        self, table: Table, settings: Settings, weights: np.ndarray | None, stock_order: Permutation
+    ) -> None:
+        self.table, self.settings, self.weights = table, settings, weights
+        self.draw = Draw(table, settings, weights)
+        self._stock_order = stock_order
+        if settings.strategy == "sortish" and settings.drop_last and settings.max_tokens:
+            widest = np.delete(table.widths, table.oversize, axis=0).max(axis=0, initial=0)
+            if math.fsum(widest) * settings.most_rows > settings.max_tokens:
+                raise ValueError(
+                    f"With drop_last, sortish batches have exactly {settings.batch_size} rows, and "
+                    f"that many long rows exceed the budget of {settings.max_tokens:.15g}. "
+                    "Lower the batch size, or choose token_budget."
+                )
+
+    def under(self, settings: Settings) -> "Planner":
+        """A planner for the same rows under other settings."""
+        if settings == self.settings:
+            return self
+        layout = ("num_replicas", "accumulation_steps", "agreed_steps")
+        same_prices = (
+            replace(self.settings, **{k: getattr(settings, k) for k in layout}) == settings
+        )
+        table = self.table if same_prices else Table(self.table.lengths, settings)
+        return Planner(table, settings, self.weights, self._stock_order)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Stands for the lengths and the weights, whatever their data type."""
+        digest = hashlib.sha256(str(self.table.lengths.shape).encode())
+        for array in (self.table.lengths, self.weights):
+            for start in range(0, 0 if array is None else len(array), 1 << 16):
+                assert array is not None
+                digest.update(array[start : start + (1 << 16)].astype("<f8", order="C").data)
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def steps(self) -> int:
+        """Steps in every epoch."""
+        settings, layers = self.settings, self.draw.layer_count
+        if settings.agreed_steps is not None:
+            return settings.agreed_steps
+        if settings.strategy == "balanced":
+            sizes = (self.draw.copies + np.arange(layers)) // layers
+            spare = 0 if settings.drop_last else settings.rows_per_step - 1
+            steps = int(((sizes + spare) // settings.rows_per_step).sum())
+        elif self.draw.is_fixed and settings.sort_window is None:
+            steps = layers * self._everything.whole_steps()
+        else:
+            steps = layers * self._steps_with_margin()
+        if steps == 0:
+            raise ValueError(
+                f"drop_last leaves nothing to train on: {self.draw.count} rows don't fill one step "
+                f"of {settings.batches_per_step} batches. Turn drop_last off, or lower the batch "
+                "size, the budget or the accumulation."
+            )
+        return steps
+
+    @cached_property
+    def _everything(self) -> Pool:
+        return Pool(self.table, self.settings, None)
+
+    def _pools(self, rng: np.random.RandomState) -> list[Pool]:
+        layers = self.draw.layers(self.draw.rows(rng))
+        return [Pool(self.table, self.settings, x, self.settings.sort_window) for x in layers]
+
+    def _steps_with_margin(self) -> int:
+        """Steps per layer, from trial epochs, where the number of batches varies by epoch."""
+        settings = self.settings
+        varies = settings.shuffle and (settings.max_tokens or len(self.table.alone))
+        trials = min(max(100_000 // self.draw.copies, 2), 24) if varies else 1
+        counts, steps = [], []
+        for trial in range(trials):
+            for pool in self._pools(
+                self._rng(seeds.PILOT, trial) if varies else self._rng(seeds.DRAW, 0, 0)
+            ):
+                counts.append(pool.fewest)
+                steps.append(pool.whole_steps())
+        if settings.drop_last:
+            return min(steps)
+        if not varies:
+            return max(steps)
+        margin = (max(counts) - min(counts)) // 2 + max(counts) // 500
+        if self.draw.is_fixed:
+            # An epoch that needs more steps than this sorts more widely, and then it fits.
+            count = max(*counts, self._everything.fewest)
+        else:
+            count = min(
+                max(counts) + margin + 1, math.ceil(self.draw.copies / self.draw.layer_count)
+            )
+        return math.ceil(count / settings.batches_per_step)
+
+    def _rng(self, purpose: int, epoch: int, *path: int) -> np.random.RandomState:
+        return seeds.generator(self.settings.seed, purpose, epoch * self.settings.shuffle, *path)
+
+    def plan(self, epoch: int) -> Plan:
+        settings = self.settings
+        steps = self.steps // self.draw.layer_count
+        if settings.strategy == "balanced":
+            self.check_epochs([epoch])
+            return self._balanced(epoch)
+        if self.draw.is_fixed and settings.sort_window is None and not settings.drop_last:
+            pools = [self._everything] * self.draw.layer_count
+        else:
+            pools = self._fitting_pools(epoch, steps)
+        rng = self._rng(seeds.ARRANGE, epoch)
+        return self._join([self._arrange(pool, steps, rng) for pool in pools], self._undrawn)
+
+    def _fitting_pools(self, epoch: int, steps: int) -> list[Pool]:
+        count = steps * self.settings.batches_per_step
+        for attempt in itertools.count():
+            pools = self._pools(self._rng(seeds.DRAW, epoch, attempt))
+            if self.settings.drop_last:
+                break
+            pools = [self._widened(pool, count) for pool in pools]
+            # The margin makes a draw that doesn't fit too rare to bend the frequencies.
+            if all(pool.fewest <= count for pool in pools):
+                break
+        return pools
+
+    def _widened(self, pool: Pool, count: int) -> Pool:
+        while pool.window and pool.fewest > count:
+            pool = Pool(self.table, self.settings, pool.rows, pool.window * 2)
+        return pool
+
+    def _arrange(self, pool: Pool, steps: int, rng: np.random.RandomState) -> Batches:
+        if not self.settings.drop_last:
+            return pool.arrange(steps, rng)
+        assert pool.rows is not None
+        if steps == 0:
+            return replace(self.nothing, left_out=pool.rows)
+        kept = pool.trimmed(steps)
+        return replace(kept.arrange(steps, rng), left_out=pool.rows[kept.size :])
+
+    def _join(self, layers: list[Batches], left_out: np.ndarray) -> Batches:
+        if len(layers) > 1:
+            layers.sort(key=lambda layer: -self.table.costs[layer.rows].max(initial=0))
+        plan = Batches.joined(layers)
+        return replace(plan, left_out=np.concatenate([plan.left_out, left_out]))
+
+    @property
+    def nothing(self) -> Batches:
+        empty = np.zeros(0, np.int32)
+        return Batches.in_order(empty, empty, self.settings.batches_per_step)
+
+    @property
+    def _undrawn(self) -> np.ndarray:
+        """Oversize rows that a resume under a higher limit would still owe."""
+        return self.table.dropped if self.draw.takes_all else self.table.dropped[:0]
+
+    def _balanced(self, epoch: int) -> BalancedPlan:
+        if self.draw.takes_all and self.settings.shuffle:
+            rows = self._stock_order(len(self.table), self.settings.seed + epoch)
+            if len(self.table.dropped):
+                rows = rows[~np.isin(rows, self.table.dropped)]
+        else:
+            rows = self.draw.rows(self._rng(seeds.DRAW, epoch))
+        return BalancedPlan.of(self.table, self.settings, self.draw.layers(rows), self._undrawn)
+
+    def check_epochs(self, epochs: Iterable[int]) -> None:
+        """Raise if a balanced step of these epochs can't be split within the limits."""
+        if self.settings.strategy == "balanced" and (
+            self.settings.max_tokens or len(self.table.alone)
+        ):
+            epochs = list(epochs)
+            self._check_fit(lambda planner: all(planner._balanced(e).fits() for e in epochs))
+
+    def _check_fit(self, fits: Callable[["Planner"], bool]) -> None:
+        if fits(self):
+            return
+        settings = smaller = self.settings
+        while smaller is settings or not fits(self.under(smaller)):
+            # Batches of one row always fit, so this ends.
+            smaller = with_fewer_rows(settings, (smaller.batch_size or 0) - 1) or smaller
+        limit = f"the budget of {settings.budget:.15g}" if settings.max_tokens else "the limits"
+        raise ValueError(
+            f"A balanced step of {settings.rows_per_step} rows doesn't fit in "
+            f"{settings.batches_per_step} batches within {limit}. The same steps fit with "
+            f"batch_size={smaller.batch_size} and accumulation_steps={smaller.accumulation_steps} "
+            f"(training arguments: {spelled(as_arguments(smaller))})."
+        )
+
+    def plan_rest(self, rows: np.ndarray, epoch: int, segment: int, shuffled: bool) -> Plan:
+        """Plan the `rows` that earlier settings left of an epoch, in as many steps as they need."""
+        settings, rng = self.settings, self._rng(seeds.ARRANGE, epoch, segment)
+        too_long = np.isin(rows, self.table.dropped)
+        rows, left_out = rows[~too_long], rows[too_long]
+        if not settings.shuffle:
+            rows = np.sort(rows)
+        elif not shuffled:
+            rows = rng.permutation(rows)
+        if not len(rows):
+            return self.nothing
+        layers = _copies_apart(rows, self.draw.layer_count)
+        if settings.strategy == "balanced":
+            self._check_fit(lambda p: BalancedPlan.of(p.table, p.settings, layers, left_out).fits())
+            return BalancedPlan.of(self.table, settings, layers, left_out)
+        pools = [Pool(self.table, settings, layer, settings.sort_window) for layer in layers]
+        return self._join([self._arrange(p, p.whole_steps(), rng) for p in pools], left_out)
+
+
+def _copies_apart(rows: np.ndarray, layers: int) -> list[np.ndarray]:
+    """Deal equal rows to different layers, keeping the order within each."""
+    if layers == 1:
+        return [rows]
+    layer_of = np.empty(len(rows), np.int64)
+    layer_of[np.argsort(rows, kind="stable")] = np.arange(len(rows)) % layers
+    return [rows[layer_of == layer] for layer in range(min(layers, len(rows)))]

@@ -1,0 +1,177 @@
+"""Every setting that shapes a plan, checked once."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+STRATEGIES = ("token_budget", "sortish", "balanced")
+MAX_ROWS = 2**31 - 1  # row numbers are 32-bit
+MAX_LENGTH = 10**15  # whole numbers up to here are exact as floats
+MAX_BATCHES_PER_STEP = 2**20
+# From the training benchmark in docs/performance.md: four length strata in a step train like
+# random shuffling, and fewer don't.
+STRATA_NEEDED = 4
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
+    """Return `value` as a plain int, or raise naming the setting."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    number = int(value)
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most:,}"
+        raise ValueError(f"{name} must be {bound}, not {number}.")
+    return number
+
+
+def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    """Return `value` as a finite float above zero, or raise naming the setting."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    number = float(value)
+    if not math.isfinite(number) or number < 0 or (number == 0 and not or_zero):
+        bound = "0 or more" if or_zero else "above 0"
+        raise ValueError(f"{name} must be a finite number, {bound}, not {value}.")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The fields are the samplers' keywords. They hold plain values, so they go into JSON."""
+
+    strategy: str
+    max_tokens: float | None = None
+    batch_size: int | None = None
+    max_batch_size: int | None = None
+    num_replicas: int = 1
+    accumulation_steps: int = 1
+    seed: int = 0
+    shuffle: bool = True
+    drop_last: bool = False
+    length_scales: tuple[float, ...] | None = None
+    length_tolerance: float = 0.01
+    sort_window: int | None = None
+    max_row_length: float | None = None
+    oversize: str = "error"
+    pad_to_multiple_of: int = 1
+    cost: str = "padded"
+    quadratic_length: float | None = None
+    num_samples: int | None = None
+    replacement: bool | None = None
+    repeats: float = 1.0
+    # Steps in an epoch, where ranks that hold different data have agreed on them.
+    agreed_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self._checked().items():
+            object.__setattr__(self, name, value)
+        self._check_together()
+
+    def _checked(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        checked: dict[str, Any] = {
+            "strategy": choice("strategy", self.strategy, STRATEGIES),
+            "oversize": choice("oversize", self.oversize, ("error", "drop", "alone")),
+            "cost": choice("cost", self.cost, ("padded", "sum")),
+            "seed": whole("seed", self.seed, least=0),
+            "shuffle": flag("shuffle", self.shuffle),
+            "drop_last": flag("drop_last", self.drop_last),
+            "length_tolerance": positive("length_tolerance", self.length_tolerance, or_zero=True),
+            "pad_to_multiple_of": whole("pad_to_multiple_of", self.pad_to_multiple_of),
+            "repeats": positive("repeats", self.repeats),
+        }
+        for name in ("num_replicas", "accumulation_steps"):
+            checked[name] = whole(name, getattr(self, name), most=MAX_BATCHES_PER_STEP)
+        for name in ("batch_size", "max_batch_size", "num_samples", "agreed_steps"):
+            if name in given:
+                checked[name] = whole(name, given[name], most=MAX_ROWS)
+        for name in ("max_tokens", "max_row_length", "quadratic_length"):
+            if name in given:
+                checked[name] = positive(name, given[name])
+        if "sort_window" in given:
+            checked["sort_window"] = whole("sort_window", self.sort_window)
+        if "replacement" in given:
+            checked["replacement"] = flag("replacement", self.replacement)
+        if "length_scales" in given:
+            scales = np.atleast_1d(given["length_scales"]).tolist()
+            checked["length_scales"] = tuple(positive("length_scales", scale) for scale in scales)
+        return checked
+
+    def _check_together(self) -> None:
+        if self.strategy == "token_budget" and self.max_tokens is None:
+            raise ValueError(
+                "The token_budget strategy needs a budget. Set max_tokens "
+                "(max_tokens_per_batch in the training arguments), or choose sortish."
+            )
+        if self.strategy != "token_budget" and self.batch_size is None:
+            raise ValueError(f"The {self.strategy} strategy needs a batch_size.")
+        if self.batch_size and self.max_batch_size and self.max_batch_size < self.batch_size:
+            raise ValueError(
+                f"max_batch_size={self.max_batch_size} is below the batch size of "
+                f"{self.batch_size}. Lower the batch size, or leave max_batch_size unset."
+            )
+        if self.repeats < 1:
+            raise ValueError(
+                f"repeats must be at least 1, not {self.repeats}. "
+                "To train on part of the rows, set num_samples."
+            )
+        if self.batches_per_step > MAX_BATCHES_PER_STEP:
+            raise ValueError(
+                f"num_replicas × accumulation_steps is {self.batches_per_step:,}; "
+                f"the limit is {MAX_BATCHES_PER_STEP:,}. Lower the accumulation."
+            )
+
+    @property
+    def batches_per_step(self) -> int:
+        return self.num_replicas * self.accumulation_steps
+
+    @property
+    def strata(self) -> int:
+        """How many stretches of the length range one step draws from."""
+        return self.accumulation_steps if self.strategy == "sortish" else self.batches_per_step
+
+    @property
+    def rows_per_step(self) -> int:
+        """For the strategies that have a batch size."""
+        assert self.batch_size is not None
+        return self.batch_size * self.batches_per_step
+
+    @property
+    def budget(self) -> float:
+        return self.max_tokens or math.inf
+
+    @property
+    def most_rows(self) -> int:
+        """The most rows that one batch may hold."""
+        limit = self.batch_size if self.strategy == "sortish" else self.max_batch_size
+        return limit or MAX_ROWS
+
+    def same_steps(self, other: "Settings") -> bool:
+        """Whether both put the same rows in each step, however they spread them over ranks."""
+        if self.strategy == "sortish" or self.batches_per_step != other.batches_per_step:
+            return self == other
+        ranks, accumulation = other.num_replicas, other.accumulation_steps
+        return replace(self, num_replicas=ranks, accumulation_steps=accumulation) == other
+
+    def differences(self, other: "Settings") -> list[str]:
+        return [
+            f"{name} {value} → {getattr(other, name)}"
+            for name, value in vars(self).items()
+            if value != getattr(other, name)
+        ]

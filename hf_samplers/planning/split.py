@@ -1,0 +1,212 @@
+"""Split the given rows of each step into batches, so that the slowest rank finishes early.
+
+Every array's first axis is the step: all steps are solved at once.
+"""
+
+import math
+
+import numpy as np
+
+from .cost import total
+from .deal import onto_ranks
+from .settings import Settings
+
+_SHIFTS = np.array([0, 1, -1, 2, -2, 3, -3, 5, -5, 8, -8, 13, -13, 21, -21])
+# Each climb starts from a lower power, which shakes the split out of a poorer local optimum.
+_LADDERS = [squarings for lowest in (3, 2, 1, 0) for squarings in range(lowest, 7)]
+
+
+def split_steps(widths: np.ndarray, alone: np.ndarray, settings: Settings) -> np.ndarray:
+    """For widths of shape (steps, rows, K), each row's batch in its step's dealing order."""
+    steps, rows, _ = widths.shape
+    if rows <= settings.batches_per_step:
+        return np.argsort(onto_ranks(_with_fillers(widths, settings), settings.num_replicas))[
+            :, :rows
+        ]
+    if settings.cost == "sum":
+        batch_of, loads = _pack(total(widths), alone, settings)
+        places = np.argsort(onto_ranks(loads, settings.num_replicas))
+        return np.take_along_axis(places, batch_of, axis=1)
+    sorted_steps = _SortedSteps(widths, alone, settings)
+    sizes, ranks = sorted_steps.search()
+    places = np.arange(sizes.shape[1]) // settings.num_replicas * settings.num_replicas + ranks
+    if settings.accumulation_steps > 1 and widths.shape[2] == 1:
+        sizes, places = sorted_steps.polish(sizes, places)
+    batch_of = np.empty((steps, rows), np.int64)
+    in_order = np.repeat(places.ravel(), sizes.ravel()).reshape(steps, rows)
+    np.put_along_axis(batch_of, sorted_steps.order, in_order, axis=1)
+    return batch_of
+
+
+def steps_fit(widths: np.ndarray, alone: np.ndarray, settings: Settings) -> np.ndarray:
+    """Whether `split_steps` can keep each step within the limits."""
+    if widths.shape[1] <= settings.batches_per_step:
+        return np.ones(len(widths), bool)
+    if settings.cost == "sum":
+        return (_pack(total(widths), alone, settings)[0] >= 0).all(axis=1)
+    sizes, _, _ = _SortedSteps(widths, alone, settings).fill(np.full(len(widths), np.inf))
+    return sizes.sum(axis=1) == widths.shape[1]
+
+
+def _with_fillers(widths: np.ndarray, settings: Settings) -> np.ndarray:
+    return np.pad(total(widths), ((0, 0), (0, settings.batches_per_step - widths.shape[1])))
+
+
+def _pack(
+    costs: np.ndarray, alone: np.ndarray, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give each row, longest first, to the lightest batch. A row that fits none gets -1."""
+    step = np.arange(len(costs))
+    loads = np.zeros((len(costs), settings.batches_per_step))
+    room = np.full(loads.shape, settings.most_rows)
+    batch_of = np.empty(costs.shape, np.int64)
+    for row in np.argsort(np.where(alone, -np.inf, -costs), kind="stable").T:
+        batch = np.argmin(np.where(room > 0, loads, np.inf), axis=1)
+        loads[step, batch] += costs[step, row]
+        fits = (room[step, batch] > 0) & (
+            alone[step, row] | (loads[step, batch] <= settings.budget)
+        )
+        batch_of[step, row] = np.where(fits, batch, -1)
+        room[step, batch] = np.where(alone[step, row], 0, room[step, batch] - 1)
+    return batch_of, loads
+
+
+class _SortedSteps:
+    """Steps whose rows are sorted, so that a batch is a run of neighbours."""
+
+    def __init__(self, widths: np.ndarray, alone: np.ndarray, settings: Settings) -> None:
+        self.settings = settings
+        self.step = np.arange(len(widths))
+        self.rows = widths.shape[1]
+        self.order = _sort(widths, alone, settings.batches_per_step)
+        self.widths = np.take_along_axis(widths, self.order[..., None], axis=1)
+        self.alone = np.take_along_axis(alone, self.order, axis=1)
+        # No batch needs more memory than random batching's worst on the same rows.
+        even = math.ceil(self.rows / settings.batches_per_step) * total(widths.max(axis=1))
+        self.cap = np.minimum(np.where(alone.any(axis=1), np.inf, even), settings.budget)
+
+    def fill(self, load: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Hand out rows, longest first, aiming at `load` on each rank.
+
+        Returns each batch's size and rank, and the slowest rank's load. Rows may be left over.
+        """
+        settings, step = self.settings, self.step
+        sizes, ranks = [], []
+        loads = np.zeros((len(step), settings.num_replicas))
+        start = np.zeros(len(step), np.int64)
+        for rounds_left in range(settings.accumulation_steps, 0, -1):
+            for rank in np.argsort(loads, kind="stable").T:
+                limit = np.minimum((load - loads[step, rank]) / rounds_left, self.cap)
+                batches_after = settings.batches_per_step - len(sizes) - 1
+                most = np.minimum(self.rows - start - batches_after, settings.most_rows)
+                size, cost = self._take(start, limit, np.where(self.alone[step, start], 1, most))
+                loads[step, rank] += cost
+                start = start + size
+                sizes.append(size)
+                ranks.append(rank)
+        return np.stack(sizes, axis=1), np.stack(ranks, axis=1), loads.max(axis=1)
+
+    def _take(
+        self, start: np.ndarray, limit: np.ndarray, most: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The size and cost of the largest batch from `start` on within `limit`, or of one row."""
+        if self.widths.shape[2] == 1:
+            width = self.widths[self.step, start, 0]
+            size = np.clip(np.floor(limit / width), 1, most)
+            size += (size < most) & (
+                (size + 1) * width <= limit
+            )  # the division may round either way
+            size -= (size > 1) & (size * width > limit)
+            return size.astype(np.int64), size * width
+        span = int(
+            np.minimum(most, limit / total(self.widths[self.step, start]) + 1).max(initial=1)
+        )
+        ahead = np.minimum(start[:, None] + np.arange(span), self.rows - 1)
+        tops = np.maximum.accumulate(self.widths[self.step[:, None], ahead], axis=1)
+        costs = total(tops) * np.arange(1, span + 1)
+        size = np.clip((costs <= limit[:, None]).sum(axis=1), 1, most)
+        return size, costs[self.step, size - 1]
+
+    def search(self) -> tuple[np.ndarray, np.ndarray]:
+        """Bisect on the load. At accumulation 1, with one column, the result is optimal."""
+        low = np.zeros(len(self.step))
+        sizes, ranks, best = self.fill(np.full(len(self.step), np.inf))
+        high = best
+        precision = 1e-9 if self.settings.accumulation_steps == 1 else 1e-3
+        while (unsettled := high - low > precision * high).any():
+            middle = (low + high) / 2
+            new_sizes, new_ranks, load = self.fill(middle)
+            whole = unsettled & (new_sizes.sum(axis=1) == self.rows)
+            better = whole & (load < best)
+            sizes[better], ranks[better] = new_sizes[better], new_ranks[better]
+            best = np.where(better, load, best)
+            high = np.where(whole, np.minimum(middle, load), high)
+            low = np.where(whole, low, middle)
+        return sizes, ranks
+
+    def polish(self, sizes: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Move the bounds between neighbouring batches, and the batches between ranks.
+
+        Lowering a sum of powers of the loads first saves padding, then, as the power grows,
+        evens out the ranks.
+        """
+        ranks = self.settings.num_replicas
+        best = self._loads(sizes, places).max(axis=1)
+        best_sizes, best_places = sizes.copy(), places.copy()
+        for squarings in _LADDERS:
+            sizes = self._move_bounds(sizes, places, squarings)
+            dealt = np.argsort(onto_ranks(self._costs(sizes), ranks), kind="stable")
+            slowest, kept = (self._loads(sizes, option).max(axis=1) for option in (dealt, places))
+            places = np.where((slowest < kept)[:, None], dealt, places)
+            better = np.minimum(slowest, kept) < best
+            best_sizes[better], best_places[better] = sizes[better], places[better]
+            best = np.minimum(best, np.minimum(slowest, kept))
+        return best_sizes, best_places
+
+    def _costs(self, sizes: np.ndarray) -> np.ndarray:
+        starts = np.cumsum(sizes, axis=1) - sizes
+        return sizes * np.take_along_axis(self.widths[..., 0], starts, axis=1)
+
+    def _loads(self, sizes: np.ndarray, places: np.ndarray) -> np.ndarray:
+        loads = np.zeros((len(sizes), self.settings.num_replicas))
+        np.add.at(loads, (self.step[:, None], places % loads.shape[1]), self._costs(sizes))
+        return loads
+
+    def _move_bounds(self, sizes: np.ndarray, places: np.ndarray, squarings: int) -> np.ndarray:
+        step, widths = self.step, self.widths[..., 0]
+        bounds = np.pad(np.cumsum(sizes, axis=1), ((0, 0), (1, 0)))
+        loads = self._loads(sizes, places)
+        unit = loads.max(axis=1)
+        for batch in range(sizes.shape[1] - 1):
+            start, bound, end = bounds[:, batch : batch + 3].T
+            shifts = _SHIFTS[:, None] * ~self.alone[step, start]
+            trials = np.clip(bound + shifts, start + 1, end - 1)
+            costs = np.stack(
+                [(trials - start) * widths[step, start], (end - trials) * widths[step, trials]]
+            )
+            ranks = places[:, batch : batch + 2].T % loads.shape[1]
+            changes = costs - costs[:, :1]
+            after = loads[step, ranks][:, None] + changes + (ranks[0] == ranks[1]) * changes[::-1]
+            powers = np.minimum(after / unit, 2)
+            for _ in range(squarings):
+                powers = powers * powers
+            too_large = np.maximum(trials - start, end - trials) > self.settings.most_rows
+            too_large[1:] |= costs[:, 1:].max(axis=0) > self.cap
+            pick = np.argmin(np.where(too_large, np.inf, powers[0] + powers[1]), axis=0)
+            loads[step, ranks] = after[:, pick, step]
+            bounds[:, batch + 1] = trials[pick, step]
+        return np.diff(bounds, axis=1)
+
+
+def _sort(widths: np.ndarray, alone: np.ndarray, batches: int) -> np.ndarray:
+    """Longest first, after the rows that run alone. Several columns: strips of one, snaking."""
+    if widths.shape[2] == 1:
+        return np.argsort(np.where(alone, -np.inf, -widths[..., 0]), kind="stable")
+    step = np.arange(len(widths))
+    narrowest = np.argmin(np.ptp(widths, axis=1), axis=1)
+    across = widths[step, :, narrowest]
+    # Equal values share a strip, so a column that doesn't vary leaves the other fully sorted.
+    places = np.arange(1, math.isqrt(batches)) * widths.shape[1] // math.isqrt(batches)
+    strip = (across[..., None] < np.sort(across)[:, None, places]).sum(axis=2)
+    along = total(widths) - across
+    return np.lexsort((np.where(strip % 2, along, -along), strip, ~alone))

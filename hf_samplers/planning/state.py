@@ -1,0 +1,40 @@
+"""The envelope of every saved state: a kind, a format version and a seal."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT = 1
+
+
+def _digest(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def seal(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+    state: dict[str, Any] = json.loads(json.dumps({"kind": kind, "format": FORMAT, **content}))
+    return {**state, "seal": _digest(state)}
+
+
+def unseal(kind: str, state: Any) -> dict[str, Any]:
+    """The content of `state`, if it is a whole and unedited state of this kind."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"A state is the dict from state_dict(), not {type(state).__name__}.")
+    version = state.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise ValueError(
+            f"This state has format {version}, and this hf_samplers reads formats up to {FORMAT}. "
+            "Upgrade hf_samplers."
+        )
+    if state.get("kind") != kind:
+        raise ValueError(
+            f"This is not a state of kind {kind!r}: its kind is {state.get('kind')!r}. "
+            "Load the dict that state_dict() of the same kind of object returned."
+        )
+    content = {key: value for key, value in state.items() if key != "seal"}
+    if state.get("seal") != _digest(content):
+        raise ValueError(
+            "This state was cut or edited after it was saved. Resume from another checkpoint."
+        )
+    return content

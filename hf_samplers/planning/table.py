@@ -1,0 +1,85 @@
+"""The rows of a data set as the planner sees them: priced, and sorted out by the limits."""
+
+from functools import cached_property
+
+import numpy as np
+
+from . import cost
+from .classes import Classes, classify
+from .settings import Settings
+
+
+class Table:
+    """Depends on neither the ranks nor the epoch. Raises for oversize rows if asked to."""
+
+    def __init__(self, lengths: np.ndarray, settings: Settings) -> None:
+        self.settings = settings
+        self.lengths = lengths if lengths.ndim == 2 else lengths[:, None]
+        self.widths = _without_zeros(cost.widths(self.lengths, settings))
+        self.costs = cost.total(self.widths)
+        self.oversize = self._oversize()
+        if len(self.oversize) and settings.oversize == "error":
+            raise ValueError(
+                f"{self.describe_oversize()}. Raise the limit, truncate the rows, or set oversize "
+                'to "drop" (leave them out) or "alone" (run each in a batch of its own).'
+            )
+        none = self.oversize[:0]
+        self.dropped = self.oversize if settings.oversize == "drop" else none
+        self.alone = self.oversize if settings.oversize == "alone" else none
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def _oversize(self) -> np.ndarray:
+        over = self.costs > self.settings.budget
+        if self.settings.max_row_length is not None:
+            lengths = cost.scaled(self.lengths, self.settings)
+            over |= (lengths > self.settings.max_row_length).any(axis=1)
+        return np.flatnonzero(over).astype(np.int32)
+
+    def describe_oversize(self) -> str:
+        row = self.oversize[np.argmax(self.costs[self.oversize])]
+        limits = {"the budget of": self.settings.max_tokens}
+        limits["max_row_length of"] = self.settings.max_row_length
+        limit = " or ".join(f"{name} {value:.15g}" for name, value in limits.items() if value)
+        length = " + ".join(f"{value:.15g}" for value in self.lengths[row])
+        price = f"{self.costs[row]:.15g}"
+        return (
+            f"{len(self.oversize)} of {len(self)} rows exceed {limit}; the longest is row {row}, "
+            f"of length {length}" + ("" if price == length else f", which costs {price}")
+        )
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        return np.delete(np.arange(len(self), dtype=np.int32), self.dropped)
+
+    @cached_property
+    def filler(self) -> int:
+        """The shortest row that is not empty, for a rank that has nothing else to run."""
+        costs = self.costs[self.kept]
+        empty = (self.lengths[self.kept] == 0).any(axis=1)
+        return int(self.kept[np.argmin(np.where(empty, np.inf, costs))])
+
+    @cached_property
+    def classes(self) -> Classes:
+        settings, widths = self.settings, self.widths
+        if settings.cost == "sum":
+            widths = self.costs[:, None]
+        if len(self.oversize):
+            # These never share a batch, so they must not raise a class's top.
+            widths = widths.copy()
+            widths[self.oversize] = widths.min(axis=0)
+        batches = 1.0
+        if widths.shape[1] > 1:
+            rows = min(len(self), settings.sort_window or len(self))
+            mean = np.cumsum(cost.total(widths))[-1] / len(self)
+            batches = rows * max(mean / settings.budget, 1 / settings.most_rows)
+        return classify(widths, settings.length_tolerance, batches)
+
+
+def _without_zeros(widths: np.ndarray) -> np.ndarray:
+    """An empty row still takes a place in its batch: price it as the smallest unit."""
+    if widths.min() > 0:
+        return widths
+    unit = min(1, widths[widths > 0].min(initial=1))
+    return np.where(widths > 0, widths, unit).astype(widths.dtype)
