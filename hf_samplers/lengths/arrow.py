@@ -1,0 +1,54 @@
+"""Lengths from a `datasets.Dataset`'s Arrow table, without reading any row's content."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .columns import from_shapes, not_a_length
+
+
+def read_column(dataset: Any, name: str) -> np.ndarray:
+    """The column's lengths in the data set's order. A null is NaN."""
+    column = dataset.data.column(name)
+    # shuffle, select and filter leave the table as it is, and note the rows in a mapping.
+    rows = slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    return read_array(column, name, rows)
+
+
+def read_array(column: Any, name: str, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        numbers: np.ndarray = column.to_numpy(zero_copy_only=False)
+        return numbers[rows]
+    if pa.types.is_null(column.type):
+        return np.full(len(column), np.nan)[rows]
+    if not _is_list(_storage(column).type):
+        raise not_a_length(name, f"values of type {column.type}")
+    return from_shapes(name, _shapes(column)[rows])
+
+
+def _storage(column: Any) -> Any:
+    if not isinstance(column.type, pa.ExtensionType):
+        return column
+    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    return pa.chunked_array([chunk.storage for chunk in chunks], column.type.storage_type)
+
+
+def _is_list(kind: Any) -> bool:
+    return (
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
+
+
+def _shapes(column: Any) -> np.ndarray:
+    """Each row's largest size along each axis."""
+    column = _storage(column)
+    sizes: np.ndarray = pc.list_value_length(column).to_numpy(zero_copy_only=False)
+    if not _is_list(column.type.value_type):
+        return sizes[:, None]
+    inner = _shapes(pc.list_flatten(column))
+    counts = np.nan_to_num(sizes).astype(np.int64)
+    largest = np.zeros((len(sizes), inner.shape[1]))
+    largest[counts > 0] = np.maximum.reduceat(inner, (np.cumsum(counts) - counts)[counts > 0])
+    return np.column_stack([sizes, largest])

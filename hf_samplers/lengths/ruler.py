@@ -1,0 +1,43 @@
+"""One way of measuring, for whole data sets and for a stream's windows alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .checks import checked
+from .columns import Chooser, ColumnChoice
+from .rows import RowLength, measure_rows
+from .sources import apply_function, measure, stack
+
+Measured = tuple[np.ndarray, list[str]]  # lengths, and the columns that they came from
+
+
+@dataclass(frozen=True)
+class Ruler:
+    choose: Chooser
+    function: RowLength | None = None
+    # Turns the chosen columns into what the collator will make of them.
+    combine: Callable[[np.ndarray, list[str]], Measured] | None = None
+
+    @classmethod
+    def of(cls, columns: Any) -> "Ruler":
+        """From `columns` as `read_lengths` takes them."""
+        if isinstance(columns, Ruler):
+            return columns
+        return cls(ColumnChoice(None), columns) if callable(columns) else cls(ColumnChoice(columns))
+
+    def dataset(self, dataset: Any) -> Measured:
+        if self.function is not None:
+            return apply_function(dataset, self.function), []
+        return self._combined(*measure(dataset, self.choose))
+
+    def rows(self, rows: list[Any]) -> Measured:
+        if self.function is not None:
+            return checked([self.function(row) for row in rows]), []
+        columns, names = measure_rows(rows, self.choose)
+        return self._combined(checked(stack(columns)), names)
+
+    def _combined(self, lengths: np.ndarray, names: list[str]) -> Measured:
+        return self.combine(lengths, names) if self.combine else (lengths, names)

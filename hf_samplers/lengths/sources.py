@@ -1,0 +1,156 @@
+"""Tell what kind of source was given, and read it the fastest way that is right."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from .checks import check_row_count, checked, warn_if_not_tokens, warn_if_padded
+from .columns import Chooser, ColumnChoice, MissingColumnError
+from .rows import RowLength, measure_rows, with_progress
+
+
+def read_lengths(
+    dataset: Any, columns: str | Sequence[str] | RowLength | None = None
+) -> np.ndarray:
+    """The length of each row, with shape (N,), or (N, K) for K columns.
+
+    Args:
+        dataset: A `datasets.Dataset` or one of its columns, a torch data set, a list of dicts,
+            a data set with `get_source_len(i)`, or the lengths themselves.
+        columns: Columns of numbers, or of lists whose length counts; or a function from a row to
+            its length. Unset: the first there is of `length`, `input_ids`, `input_values`,
+            `input_features` and `duration`.
+    """
+    if callable(columns):
+        return apply_function(dataset, columns)
+    lengths, names = measure(dataset, ColumnChoice(columns))
+    if names:
+        warn_if_padded(lengths, names)
+    return lengths
+
+
+def apply_function(dataset: Any, function: RowLength) -> np.ndarray:
+    return checked([function(dataset[row]) for row in with_progress(_row_count(dataset))])
+
+
+def measure(source: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
+    """Checked lengths, and the columns that they came from, if any."""
+    _row_count(source)
+    lengths, names = _measure(source, choose)
+    return checked(lengths), names
+
+
+def is_a(value: Any, module: str, *names: str) -> bool:
+    """`isinstance` that imports nothing: a value can't be of a class that was never loaded."""
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
+
+
+def stack(columns: list[np.ndarray]) -> np.ndarray:
+    return columns[0] if len(columns) == 1 else np.stack(columns, axis=1)
+
+
+def check_one_split(source: Any) -> None:
+    if is_a(source, "datasets", "DatasetDict", "IterableDatasetDict"):
+        raise TypeError(
+            f"This is a {type(source).__name__} with the splits {list(source)}. "
+            'Pass one split, such as dataset["train"].'
+        )
+
+
+def is_stream(source: Any) -> bool:
+    return any(
+        is_a(source, module, "IterableDataset") for module in ("torch.utils.data", "datasets")
+    )
+
+
+def _row_count(source: Any) -> int:
+    check_one_split(source)
+    if is_stream(source):
+        raise TypeError("A stream's lengths can't be read ahead. Batch it with TokenBudgetStream.")
+    has_rows = hasattr(source, "__getitem__") or hasattr(source, "get_source_len")
+    if isinstance(source, str | bytes | Mapping) or not (has_rows and hasattr(source, "__len__")):
+        raise TypeError(
+            f"Lengths come from a sequence, an array or a data set, not {type(source).__name__}."
+        )
+    check_row_count(len(source))
+    return len(source)
+
+
+def _measure(source: Any, choose: Chooser) -> tuple[Any, list[str]]:
+    if hasattr(source, "get_source_len"):
+        getters = [source.get_source_len]
+        getters += [source.get_target_len] if hasattr(source, "get_target_len") else []
+        return stack([np.array(list(map(get, range(len(source))))) for get in getters]), []
+    if is_a(source, "datasets", "Dataset"):
+        return _measure_table(source, choose)
+    if is_a(source, "datasets", "Column") and is_a(source.source, "datasets", "Dataset"):
+        return _measure_table(source.source, ColumnChoice(source.column_name))[0], []
+    if is_a(source, "pyarrow", "Array", "ChunkedArray"):
+        from .arrow import read_array
+
+        return read_array(source, "lengths"), []
+    if is_a(source, "torch.utils.data", "Subset") and _is_tabular(source):
+        lengths, names = _measure(source.dataset, choose)
+        return lengths[np.asarray(source.indices)], names
+    if is_a(source, "torch.utils.data", "ConcatDataset") and _is_tabular(source):
+        parts = [_measure(part, choose) for part in source.datasets if len(part)]
+        return np.concatenate([lengths for lengths, _ in parts]), parts[0][1]
+    if is_a(source, "torch", "Tensor"):
+        tensor = source.detach().cpu()
+        return (tensor.double() if tensor.is_floating_point() else tensor).numpy(), []
+    if hasattr(source, "__array__") or (isinstance(source, Sequence) and _is_numeric(source[0])):
+        return source, []
+    return _measure_one_by_one(source, choose)
+
+
+def _is_numeric(item: Any) -> bool:
+    return not isinstance(item, Mapping) and (
+        item is None or isinstance(item, Real | Sequence) or hasattr(item, "__array__")
+    )
+
+
+def _is_tabular(source: Any) -> bool:
+    """Whether `source` only rearranges Arrow tables. A subclass may change the rows."""
+    data = sys.modules.get("torch.utils.data")
+    if data and type(source) is data.Subset:
+        return _is_tabular(source.dataset)
+    if data and type(source) is data.ConcatDataset:
+        return all(_is_tabular(part) for part in source.datasets)
+    return is_a(source, "datasets", "Dataset")
+
+
+def _measure_one_by_one(source: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
+    columns, names = measure_rows((source[row] for row in with_progress(len(source))), choose)
+    return stack(columns), names
+
+
+def _measure_table(dataset: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
+    from .arrow import read_column
+
+    transformed = dataset.format["type"] == "custom"
+    try:
+        names = choose(dataset.column_names)
+    except MissingColumnError:
+        if transformed:
+            return _measure_one_by_one(dataset, choose)
+        raise
+    columns = [read_column(dataset, name) for name in names]
+    are_lists = [dataset.data.schema.field(name).type.num_fields > 0 for name in names]
+    if transformed and any(are_lists) and _transform_changes(dataset, names, columns):
+        return _measure_one_by_one(dataset, choose)
+    if names == ["length"] and "input_ids" in dataset.column_names and not transformed:
+        warn_if_not_tokens("length", columns[0], read_column(dataset, "input_ids"))
+    return stack(columns), names
+
+
+def _transform_changes(dataset: Any, names: list[str], columns: list[np.ndarray]) -> bool:
+    """Try the transform on the longest and the shortest rows, where it would cut or pad."""
+    rows = [int(pick(column)) for column in columns for pick in (np.argmax, np.argmin)]
+    try:
+        seen, _ = measure_rows((dataset[row] for row in rows), ColumnChoice(names))
+    except MissingColumnError:
+        return True
+    return any((now != stored[rows]).any() for now, stored in zip(seen, columns, strict=True))
