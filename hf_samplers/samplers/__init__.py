@@ -1,0 +1,1 @@
+"""Torch samplers: batch samplers over a plan, index samplers and streams."""

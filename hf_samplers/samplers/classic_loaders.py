@@ -1,0 +1,187 @@
+"""Classic data loaders, on the index samplers."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ..planning import seeds
+from ..planning.settings import whole
+from ..planning.state import seal, unseal
+from . import job
+from .distributed import DistributedProxySampler
+from .resumable import RandomSampler, SequentialSampler
+from .rng import draw_seed
+
+
+class CheckpointDataLoader(DataLoader[Any]):
+    """A `DataLoader` that resumes inside an epoch.
+
+    `checkpoint` is what `state_dict()` returned, or a dict of `dataset_perm`, `batch_size` and
+    `batch_idx`. `checkpoint_batch_idx` is the batch that the loader started at.
+    """
+
+    sampler: RandomSampler | SequentialSampler
+    batch_size: int
+
+    def __init__(
+        self,
+        dataset: Any,
+        checkpoint: Mapping[str, Any] | None = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        drop_last: bool = True,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        *,
+        seed: int | None = None,
+        **dataloader_kwargs: Any,
+    ) -> None:
+        super().__init__(
+            dataset,
+            sampler=RandomSampler(dataset, seed=seed) if shuffle else SequentialSampler(dataset),
+            batch_size=batch_size,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            **dataloader_kwargs,
+        )
+        self._received = self.checkpoint_batch_idx = 0
+        if checkpoint is not None:
+            self.load_state_dict(checkpoint)
+
+    def __iter__(self) -> Any:
+        self._received = self.sampler._start if self.sampler._resumed else 0
+        return self._counted(super().__iter__())
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self._received = min(self._received + self.batch_size, len(self.sampler.data_source))
+            yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.sampler.epoch:
+            self._received = self.checkpoint_batch_idx = 0
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches that the loop has received, whatever workers fetched."""
+        return seal(
+            "rows", {**unseal("rows", self.sampler.state_dict()), "yielded": self._received}
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.sampler.load_state_dict(state)
+        self._received = self.sampler._start
+        self.checkpoint_batch_idx = -(-self._received // self.batch_size)
+
+
+class _TrueByDefault(int):
+    """Reads as True, yet tells a default from a caller's own `True`."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+_DEFAULT: Any = _TrueByDefault(1)
+
+
+def get_data_loader(
+    dset: Any,
+    batch_size: int | None = None,
+    shuffle: bool = False,
+    num_workers: int = 4,
+    pin_memory: bool = False,
+    data_sampler: type | str | None = None,
+    replacement: bool = True,
+    num_epochs: int | None = None,
+    num_iters: int | None = None,
+    generator: torch.Generator | None = None,
+    drop_last: bool = _DEFAULT,
+    distributed: bool = False,
+    *,
+    seed: int | None = None,
+) -> DataLoader[Any]:
+    """A `DataLoader` that draws `num_epochs` × N rows, or `num_iters` batches per rank.
+
+    `data_sampler` is a sampler class, or the name of one in `torch.utils.data`. Without it the
+    loader makes one pass, and keeps the last short batch unless you pass `drop_last=True`.
+    Each pass draws anew. With `distributed`, all ranks use rank 0's seed.
+    """
+    batch_size = whole("batch_size", batch_size)
+    if num_epochs is not None and num_iters is not None:
+        raise ValueError(f"Give num_epochs={num_epochs} or num_iters={num_iters}, not both.")
+    num_replicas, rank = job.place(None, None) if distributed else (1, 0)
+    count = len(dset) * whole("num_epochs", 1 if num_epochs is None else num_epochs)
+    if num_iters is not None:
+        count = whole("num_iters", num_iters) * batch_size * num_replicas
+    if data_sampler is None:
+        data_sampler = "RandomSampler" if shuffle else "SequentialSampler"
+        replacement, drop_last = False, drop_last is not _DEFAULT and drop_last
+    seed = draw_seed(generator) if seed is None else seed
+    if distributed:
+        seed = job.from_all_ranks(seed)[0]
+    draws = _Draws(_sampler_class(data_sampler), dset, count, replacement)
+    return DataLoader(
+        dset,
+        batch_size=batch_size,
+        sampler=_NewOrderEachPass(draws, num_replicas, rank, seed=seed),
+        num_workers=num_workers,
+        pin_memory=pin_memory,
+        drop_last=bool(drop_last),
+        generator=torch.Generator().manual_seed(seeds.derive(seed, seeds.COLLATE, rank)),
+    )
+
+
+def _sampler_class(sampler: type | str) -> type:
+    found = getattr(torch.utils.data, sampler, None) if isinstance(sampler, str) else sampler
+    if not isinstance(found, type) or not hasattr(found, "__iter__"):
+        raise ValueError(
+            f"data_sampler={sampler!r} is not a sampler class, or the name of one in "
+            'torch.utils.data such as "RandomSampler" or "SequentialSampler".'
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """`count` indices from as many passes of a sampler as that takes."""
+
+    kind: type
+    dataset: Any
+    count: int
+    replacement: bool
+
+    def __len__(self) -> int:
+        return self.count
+
+    def _one_pass(self) -> Any:
+        accepted = inspect.signature(self.kind).parameters
+        rows, source = len(self.dataset), self.dataset
+        if "weights" in accepted:
+            source = getattr(self.dataset, "weights", torch.ones(rows))
+        elif "indices" in accepted:
+            source = range(rows)
+        offered = {"replacement": self.replacement, "num_samples": rows}
+        return self.kind(source, **{name: offered[name] for name in offered if name in accepted})
+
+    def __iter__(self) -> Iterator[int]:
+        left = self.count
+        while left and (rows := list(islice(self._one_pass(), left))):
+            left -= len(rows)
+            yield from rows
+
+
+class _NewOrderEachPass(DistributedProxySampler):
+    def __iter__(self) -> Iterator[int]:
+        if self._yielded and not self._resumed:
+            self.set_epoch(self.epoch + 1)
+        return super().__iter__()

@@ -1,0 +1,108 @@
+"""FunASR's batch samplers, from its configuration options."""
+
+from typing import Any
+
+import numpy as np
+
+from ..lengths import read_lengths
+from ..planning.cursor import Cursor
+from ..planning.settings import Settings, choice, positive, whole
+from . import job
+from .batch import PlannedBatchSampler
+
+
+def funasr_dataloader_kwargs(dataset: Any, **options: Any) -> dict[str, Any]:
+    """`DataLoader` keywords for a data set with `get_source_len(i)`, from FunASR's options.
+
+    docs/switching.md lists the options. Others are ignored, as those configurations carry many.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    batch_type = choice(
+        "batch_type", given.get("batch_type", "example"), ("example", "length", "token")
+    )
+    if "batch_size" not in given:
+        raise ValueError("batch_size is missing: give rows, or with batch_type='length' a budget.")
+    by_rows, own_data = batch_type == "example", bool(given.get("rank_split"))
+    size = given["batch_size"]
+    settings = Settings("sortish", batch_size=size) if by_rows else Settings("token_budget", size)
+    num_replicas, rank = (
+        (1, 0) if own_data else job.place(given.get("num_replicas"), given.get("rank"))
+    )
+    window = whole("sort_size", given["sort_size"]) * num_replicas if "sort_size" in given else 1
+    lengths, limit = _lengths(dataset, given, settings)
+    sampler = (_OwnDataSampler if own_data else PlannedBatchSampler)(
+        lengths,
+        settings,
+        num_replicas=num_replicas,
+        rank=rank,
+        sort_window=given.get("buffer_size", window),
+        max_row_length=limit,
+        oversize="error" if limit is None else "drop",
+        shuffle=bool(given.get("is_training", True) and given.get("shuffle", True)),
+        drop_last=bool(given.get("drop_last")),
+        seed=given.get("seed", 0),
+        allow_fillers=bool(given.get("allow_fillers")),
+    )
+    return {
+        "batch_sampler": sampler,
+        "num_workers": given.get("num_workers", 4),
+        "pin_memory": given.get("pin_memory", True),
+    }
+
+
+def _lengths(
+    dataset: Any, given: dict[str, Any], settings: Settings
+) -> tuple[np.ndarray, float | None]:
+    """The lengths to batch by, and a limit that just the rows over `max_token_length` exceed."""
+    both = read_lengths(dataset).reshape(len(dataset), -1)
+    source, buffered = both[:, 0], "buffer_size" in given
+    target = both[:, 1:].sum(axis=1) if buffered else 0
+    default = 5000 if buffered else None if settings.max_tokens is None else 2048
+    lengths, limit = source + target, given.get("max_token_length", default)
+    if limit is None:
+        return lengths, None
+    scale = 1 if settings.max_tokens else given.get("length_scale_source", 1)
+    checked = source / positive("length_scale_source", scale) + target
+    too_long = checked > positive("max_token_length", limit)
+    longest = lengths[~too_long].max(initial=1)
+    if longest > settings.budget:
+        raise ValueError(
+            f"A row of length {longest} passes max_token_length={limit} but exceeds the budget "
+            f"batch_size={settings.budget:.15g}. Lower max_token_length, or raise batch_size."
+        )
+    if not too_long.any():
+        return lengths, None
+    return np.where(too_long, np.maximum(lengths, longest + 1), lengths), float(longest)
+
+
+class _OwnDataSampler(PlannedBatchSampler):
+    """Each rank plans its own rows, in the number of steps that the ranks agree on."""
+
+    _own_data = True
+
+    def __init__(self, lengths: Any, settings: Settings, /, **options: Any) -> None:
+        super().__init__(lengths, settings, **options)
+        self._agree()
+
+    def _bind(self, num_replicas: int, rank: int, accumulation_steps: int, **collator: Any) -> None:
+        super()._bind(num_replicas, rank, accumulation_steps, agreed_steps=None, **collator)
+        self._agree()
+
+    def _agree(self) -> None:
+        planner = self._cursor.planner
+        try:
+            steps = planner.steps
+        except ValueError:
+            steps = 0  # so that every rank raises, and none waits
+        all_steps, all_rows = zip(*job.from_all_ranks((steps, planner.draw.count)), strict=True)
+        agreed = min(all_steps) if planner.settings.drop_last else max(all_steps)
+        self._short = min(all_rows) < agreed * planner.settings.batches_per_step
+        if agreed == 0:
+            raise ValueError(
+                f"drop_last leaves a rank without a step: the ranks hold {list(all_rows)} rows. "
+                "Turn drop_last off, or lower batch_size."
+            )
+        self._replan(agreed_steps=agreed)
+
+    def _needs_fillers(self, cursor: Cursor) -> bool:
+        return self._short

@@ -1,0 +1,65 @@
+"""The base of the samplers that yield single row numbers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Sampler
+
+from ..planning.settings import whole
+from ..planning.state import seal, unseal
+
+_CHUNK = 1 << 14
+
+
+class IndexSampler(Sampler[int]):
+    """An epoch's order is a function of the seed and the epoch, and the state is a place in it."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = whole("seed", seed, least=0)
+        self.epoch = 0
+        self._yielded = 0
+        self._resumed = False
+
+    def _order(self) -> np.ndarray:
+        """This rank's rows for the current epoch."""
+        raise NotImplementedError
+
+    def _identity(self) -> dict[str, Any]:
+        """All that the order depends on besides the seed, the epoch and the rank."""
+        raise NotImplementedError
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start `epoch`. The current epoch keeps a loaded position."""
+        if whole("epoch", epoch, least=0) != self.epoch:
+            self.epoch, self._yielded, self._resumed = int(epoch), 0, False
+
+    def __iter__(self) -> Iterator[int]:
+        if not self._resumed:
+            self._yielded = 0
+        return self._rows(self._order(), self._yielded)
+
+    def _rows(self, order: np.ndarray, start: int) -> Iterator[int]:
+        self._resumed = False
+        for at in range(start, len(order), _CHUNK):
+            for self._yielded, row in enumerate(order[at : at + _CHUNK].tolist(), at + 1):  # noqa: B020
+                yield row
+
+    def _content(self) -> dict[str, Any]:
+        return {"seed": self.seed, "epoch": self.epoch, "yielded": self._yielded}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the rows yielded so far."""
+        return seal("rows", {**self._content(), "identity": self._identity()})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass yield the rest of the saved epoch, under the saved seed."""
+        content = unseal("rows", state)
+        if content["identity"] != self._identity():
+            raise ValueError(
+                f"This state was saved for {content['identity']}, and this sampler has "
+                f"{self._identity()}. Resume with the same data and settings, or use a batch "
+                "sampler, which can change them."
+            )
+        self.seed, self.epoch, self._yielded = content["seed"], content["epoch"], content["yielded"]
+        self._resumed = True

@@ -1,0 +1,68 @@
+"""What is known about the distributed job around us, without importing Accelerate."""
+
+import os
+import sys
+from typing import Any
+
+import torch.distributed as dist
+
+from ..planning.settings import MAX_BATCHES_PER_STEP, whole
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _accelerate_state(name: str) -> dict[str, Any]:
+    module = sys.modules.get("accelerate.state")
+    return getattr(module, name)._shared_state if module else {}
+
+
+def under_accelerate() -> bool:
+    return bool(_accelerate_state("PartialState"))
+
+
+def data_parallel_size() -> int:
+    """How many ranks take different batches."""
+    if under_accelerate():
+        parallelism = _accelerate_state("AcceleratorState").get("parallelism_config")
+        group = parallelism.tp_size * parallelism.cp_size if parallelism else 1
+        return int(_accelerate_state("PartialState")["num_processes"] // group)
+    # Before the process group exists, the launcher's word is all there is.
+    return dist.get_world_size() if in_process_group() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def check_rank(rank: Any, num_replicas: int | None) -> int:
+    number = whole("rank", rank, least=0)
+    if num_replicas is not None and number >= num_replicas:
+        raise ValueError(
+            f"rank={number} is not among num_replicas={num_replicas} ranks. "
+            "Pass num_replicas, or start the process group first."
+        )
+    return number
+
+
+def place(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
+    """The size and the rank as given, else from the process group, else 1 and 0."""
+    if num_replicas is None:
+        num_replicas = dist.get_world_size() if in_process_group() else 1
+    if rank is None:
+        rank = dist.get_rank() if in_process_group() else 0
+    size = whole("num_replicas", num_replicas, most=MAX_BATCHES_PER_STEP)
+    return size, check_rank(rank, size)
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    if not in_process_group():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def check_same(name: str, given: int | None, actual: int) -> None:
+    if given not in (None, actual):
+        raise ValueError(
+            f"The sampler was given {name}={given}, but in this job it is {actual}. "
+            f"Leave {name} unset, and it is supplied."
+        )

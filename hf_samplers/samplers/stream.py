@@ -1,0 +1,194 @@
+"""Token-budget batches from an iterable data set."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ..lengths.rows import RowLength
+from ..lengths.ruler import Ruler
+from ..lengths.sources import check_one_split
+from ..planning.planner import PLANNER_VERSION
+from ..planning.settings import Settings, whole
+from ..planning.state import seal, unseal
+from . import job
+from .stream_reader import DEFAULT_WINDOW, Mark, Window, read_windows
+from .stream_source import Part, shard_count, shuffle_seeds
+
+_NEED_A_TABLE = ("weights", "num_samples", "replacement", "repeats", "agreed_steps")
+
+
+class TokenBudgetStream(IterableDataset[list[Any]]):
+    """Yields batches of rows from a stream, planned a window at a time.
+
+    A bare stream can't know about the other ranks, so ranks may get different numbers of
+    batches. `prepare_loader` and the trainers even that out. In a plain `DataLoader`, pass
+    `batch_size=None`.
+
+    Args:
+        iterable_dataset: A `datasets.IterableDataset`, a torch iterable data set, or any iterable
+            that yields the same rows each time.
+        max_tokens: The most that a batch may cost, padding included.
+        batch_size: Makes `sortish` batches of this many rows instead.
+        length_columns: As `columns` of `read_lengths`.
+        sort_window: Rows that each rank and worker holds and plans at once.
+        source_splits_workers: Whether a torch iterable data set gives each worker its own rows.
+        **options: The batch samplers' keywords, but for those that draw rows.
+    """
+
+    def __init__(
+        self,
+        iterable_dataset: Iterable[Any],
+        max_tokens: float | None = None,
+        *,
+        batch_size: int | None = None,
+        length_columns: str | Sequence[str] | RowLength | Ruler | None = None,
+        sort_window: int | None = DEFAULT_WINDOW,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        accumulation_steps: int | None = None,
+        source_splits_workers: bool | None = None,
+        **options: Any,
+    ) -> None:
+        check_one_split(iterable_dataset)
+        if isinstance(iterable_dataset, str) or not isinstance(iterable_dataset, Iterable):
+            raise TypeError(f"A stream reads an iterable of rows, not {iterable_dataset!r}.")
+        if draws := [name for name in _NEED_A_TABLE if name in options]:
+            raise ValueError(
+                f"{draws[0]} needs all rows at once, which a stream can't give. Load the data set "
+                "as a table, or mix streams with datasets.interleave_datasets."
+            )
+        self.dataset = iterable_dataset
+        self._settings = Settings(
+            "token_budget" if batch_size is None else "sortish",
+            max_tokens,
+            batch_size,
+            sort_window=DEFAULT_WINDOW if sort_window is None else sort_window,
+            num_replicas=1 if num_replicas is None else num_replicas,
+            accumulation_steps=1 if accumulation_steps is None else accumulation_steps,
+            **options,
+        )
+        self._num_replicas, self._accumulation_steps = num_replicas, accumulation_steps
+        self._rank = None if rank is None else job.check_rank(rank, num_replicas)
+        self._ruler = Ruler.of(length_columns)
+        self._columns: list[str] = []
+        self._splits_workers = source_splits_workers
+        # The epoch, and whether a worker's copy has run. Persistent workers see only shared memory.
+        self._shared = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+        self._mark, self._mark_epoch, self._resumed = Mark(), 0, False
+        self._saved_layout: dict[str, Any] = {}
+
+    def _bind(self, num_replicas: int, rank: int, accumulation_steps: int, **collator: Any) -> None:
+        job.check_same("num_replicas", self._num_replicas, num_replicas)
+        job.check_same("rank", self._rank, rank)
+        job.check_same("accumulation_steps", self._accumulation_steps, accumulation_steps)
+        self._num_replicas, self._rank = num_replicas, rank
+        self._settings = replace(
+            self._settings,
+            num_replicas=num_replicas,
+            accumulation_steps=accumulation_steps,
+            **collator,
+        )
+
+    def _resolve(self) -> Settings:
+        size = self._num_replicas or job.data_parallel_size()
+        if self._rank is None and size > 1:
+            raise ValueError(
+                f"The stream has no rank in a job of {size} ranks, so every rank would read all "
+                "rows. Use prepare_loader(accelerator, stream), or pass rank."
+            )
+        job.check_rank(self._rank or 0, size)
+        return replace(self._settings, num_replicas=size)
+
+    def _measure(self, rows: list[Any]) -> np.ndarray:
+        lengths, self._columns = self._ruler.rows(rows)
+        return lengths
+
+    def _read(self, epoch: int, mark: Mark) -> tuple[Part, Iterator[Window]]:
+        settings, worker, rank = self._resolve(), get_worker_info(), self._rank or 0
+        part = Part(self.dataset, settings.num_replicas, rank, epoch, self._splits_workers)
+        reader = (epoch, worker.id if worker else 0, rank)
+        return part, read_windows(part, mark, settings, self._measure, reader)
+
+    @property
+    def epoch(self) -> int:
+        return int(self._shared[0])
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start `epoch`. The current epoch keeps a loaded position."""
+        self._shared[0] = whole("epoch", epoch, least=0)
+
+    def _position(self) -> Mark:
+        if self._mark_epoch != self.epoch:
+            self._mark, self._mark_epoch, self._resumed = Mark(), self.epoch, False
+        return self._mark
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        self._resolve()
+        self._shared[1] = get_worker_info() is not None
+        self._position()
+        if self._resumed:
+            # A state loaded in the main process must not be followed by several workers.
+            self._check_layout(self._saved_layout, self._own_reader()[0])
+        else:
+            self._mark = Mark()
+        return self._batches()
+
+    def _batches(self) -> Iterator[list[Any]]:
+        self._resumed = False
+        for window in self._read(self.epoch, self._mark)[1]:
+            for index in range(window.mark.done, len(window.plan)):
+                if rows := window.plan.batch(index).tolist():
+                    self._mark = window.after(index)
+                    yield [window.rows[row] for row in rows]
+
+    def _layout(self, workers: int) -> dict[str, Any]:
+        """What a position in a stream depends on."""
+        # Datasets shuffles otherwise in a worker than in the main process.
+        workers = workers if shuffle_seeds(self.dataset) else max(1, workers)
+        layout = {**asdict(self._resolve()), "workers": workers}
+        layout |= {"shards": shard_count(self.dataset), "planner": PLANNER_VERSION}
+        return dict(json.loads(json.dumps(layout)))
+
+    def _check_layout(self, saved: dict[str, Any], workers: int) -> None:
+        ours = self._layout(workers)
+        changes = [f"{k} {saved[k]} → {ours[k]}" for k in saved if saved[k] != ours[k]]
+        if changes:
+            raise ValueError(
+                f"A stream can't go on mid-pass under other settings ({', '.join(changes)}): its "
+                "parts would hold other rows. Resume with the saved settings, or start the pass "
+                "afresh (ignore_data_skip=True in the training arguments)."
+            )
+
+    def _own_reader(self) -> tuple[int, list[int]]:
+        worker = get_worker_info()
+        return worker.num_workers if worker else 0, [self._rank or 0, worker.id if worker else 0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's position after the batches yielded so far. It holds no rows."""
+        if self._shared[1] and get_worker_info() is None:
+            raise ValueError(
+                "Workers read copies of this stream, so it doesn't know its position. "
+                "Use prepare_loader or torchdata's StatefulDataLoader, and save their state."
+            )
+        workers, reader = self._own_reader()
+        position = {"epoch": self.epoch, "reader": reader, "mark": asdict(self._position())}
+        return seal("stream", {"layout": self._layout(workers), **position})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next pass yield the rest of the saved one."""
+        content = unseal("stream", state)
+        workers, reader = self._own_reader()
+        self._check_layout(content["layout"], workers)
+        if content["reader"] != reader:
+            raise ValueError(
+                f"This state belongs to rank and worker {content['reader']}, not {reader}. Save "
+                "each rank's own, or use prepare_loader, whose state holds them all."
+            )
+        self.set_epoch(content["epoch"])
+        self._mark, self._mark_epoch = Mark.from_dict(content["mark"]), content["epoch"]
+        self._resumed, self._saved_layout = True, content["layout"]

@@ -1,0 +1,123 @@
+"""Read a part of a stream window by window, and yield its steps."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ..planning.plan import Batches, checksum
+from ..planning.settings import Settings
+from ..planning.table import Table
+from ..planning.window import plan_window
+from .stream_source import Part, Snapshot
+
+DEFAULT_WINDOW = 4096
+_SNAPSHOTS_PER_WINDOW = 8
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Where a reader is: the window that starts at row `start` of its part, and a batch in it."""
+
+    start: int = 0
+    steps: int = 0  # before this window
+    done: int = 0  # batches of this window
+    checksum: int | None = None
+    snapshot: Snapshot = Snapshot()
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> "Mark":
+        return cls(**{**content, "snapshot": Snapshot(**content["snapshot"])})
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    mark: Mark  # at its first batch that is still due
+    rows: list[Any]
+    table: Table
+    plan: Batches
+
+    def after(self, index: int) -> Mark:
+        return replace(self.mark, done=index + 1)
+
+
+Measure = Callable[[list[Any]], np.ndarray]
+
+
+def read_windows(
+    part: Part, mark: Mark, settings: Settings, measure: Measure, reader: tuple[int, int, int]
+) -> Iterator[Window]:
+    """`reader` is the epoch, the worker and the rank. The window of `mark` is read again."""
+    buffer = _Buffer(part, mark, settings.sort_window or DEFAULT_WINDOW)
+    size, warned = buffer.window, False
+    while True:
+        rows = buffer.first(size)
+        plan, used, found = None, 0, None
+        if rows:
+            lengths = measure(rows)
+            table, found = Table(lengths, settings), checksum(lengths.astype("<f8").view("<i4"))
+            plan, used = plan_window(table, settings, reader, mark.steps, last=len(rows) < size)
+        if len(rows) == size and not used:
+            size *= 2  # too few rows for a step
+            continue
+        if mark.checksum not in (None, found):
+            buffer, size = _replayed(part, mark, buffer.window), buffer.window
+            mark = replace(mark, snapshot=Snapshot())
+            continue
+        if rows and len(table.dropped) and not warned:
+            warned = True
+            warnings.warn(
+                f"In a window of the stream, {table.describe_oversize()}. They are dropped, as "
+                "later ones will be.",
+                stacklevel=2,
+            )
+        if plan is not None:
+            yield Window(replace(mark, checksum=found), rows, table, plan)
+        if len(rows) < size:
+            return
+        steps = 0 if plan is None else len(plan) // plan.per_step
+        mark = Mark(mark.start + used, mark.steps + steps, snapshot=buffer.drop(used))
+        size = buffer.window
+
+
+def _replayed(part: Part, mark: Mark, window: int) -> "_Buffer":
+    """The source's own state led to other rows: fall back on reading from its start."""
+    if not mark.snapshot.rows:
+        raise ValueError(
+            "The stream doesn't yield the rows that it did when this state was saved. Resume with "
+            "the same files and seeds, or start afresh (ignore_data_skip=True in the training "
+            "arguments)."
+        )
+    part.seekable = False
+    return _Buffer(part, replace(mark, snapshot=Snapshot()), window)
+
+
+class _Buffer:
+    """The rows from the current window's start on, and snapshots of the source among them."""
+
+    def __init__(self, part: Part, mark: Mark, window: int) -> None:
+        self.part, self.window, self.start = part, window, mark.start
+        self._source = part.open(mark.snapshot, mark.start)
+        self._rows: list[Any] = []
+        self._snapshots = [mark.snapshot]
+
+    def first(self, count: int) -> list[Any]:
+        while (wanted := min(count - len(self._rows), -(-count // _SNAPSHOTS_PER_WINDOW))) > 0:
+            chunk = list(islice(self._source, wanted))
+            self._rows += chunk
+            if len(chunk) < wanted:
+                break
+            if (snapshot := self.part.snapshot(self.start + len(self._rows))).rows:
+                self._snapshots.append(snapshot)
+        return self._rows[:count]
+
+    def drop(self, count: int) -> Snapshot:
+        """Move the start on, and return the last snapshot before it."""
+        del self._rows[:count]
+        self.start += count
+        while len(self._snapshots) > 1 and self._snapshots[1].rows <= self.start:
+            del self._snapshots[0]
+        return self._snapshots[0]
