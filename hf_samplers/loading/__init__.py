@@ -1,0 +1,1 @@
+"""Data loaders that know their position, and Accelerate's checkpoint hooks."""

@@ -1,0 +1,74 @@
+"""What a collator does to a batch's size, and running one so that it repeats after a resume."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..planning import cost
+from ..planning.settings import Settings
+
+Collator = Callable[[list[Any]], Any]
+
+
+def is_padding_free(collator: Any) -> bool:
+    flattens = any(kind.__name__ == "DataCollatorWithFlattening" for kind in type(collator).__mro__)
+    return flattens or getattr(collator, "padding_free", False) is True
+
+
+def pad_multiple(collator: Any) -> int:
+    multiple = getattr(collator, "pad_to_multiple_of", None)
+    return multiple if isinstance(multiple, int) and multiple > 0 else 1
+
+
+def on_global_generators(collator: Collator) -> Collator:
+    """A masking collator with a seed keeps a generator that no checkpoint saves: take it away."""
+    if getattr(collator, "seed", None) is None or not hasattr(collator, "create_rng"):
+        return collator
+    unseeded: Any = copy.copy(collator)
+    unseeded.seed = unseeded.generator = None
+    return unseeded  # type: ignore[no-any-return]
+
+
+def larger_than_planned(
+    inputs: Any, lengths: np.ndarray, columns: list[str], settings: Settings
+) -> tuple[str, bool] | None:
+    """If a collated tensor outgrew its rows' `lengths`: what to say, and if it broke the budget."""
+    if not isinstance(inputs, Mapping) or lengths.dtype.kind != "i":
+        return None
+    padded = cost.padded(lengths, settings)
+    scales = settings.length_scales or (1,) * lengths.shape[1]
+    for k, name in enumerate(columns or ["input_ids"] * (lengths.shape[1] == 1)):
+        # A number column stands for the tokens, once it is scaled.
+        stands_in = name not in inputs and lengths.shape[1] == 1 and "duration" not in name
+        key, unit = ("input_ids", max(scales[k], 1)) if stands_in else (name, 1)
+        tensor = inputs.get(key)
+        if (
+            not torch.is_tensor(tensor)
+            or tensor.ndim < 2
+            or (tensor.ndim > 2 and tensor.is_floating_point())
+        ):
+            continue
+        column = padded[:, k].astype(np.float64) * unit
+        planned = (
+            (1, math.ceil(column.sum()))
+            if settings.cost == "sum"
+            else (len(column), math.ceil(column.max()))
+        )
+        excess = tensor.numel() - math.prod(planned)
+        if excess <= 0 or tensor[0].numel() <= planned[1]:
+            continue
+        (price,), _ = cost.batch_costs(
+            cost.widths(lengths, settings), np.array([0, len(lengths)]), settings.cost
+        )
+        message = (
+            f"The collator returned {key} of shape {tuple(tensor.shape)}, where the lengths "
+            f"predicted {planned}. The length column may be stale, the collator may pad to a "
+            "fixed length or to a multiple that it doesn't declare as pad_to_multiple_of, or "
+            "tokens are added after measuring. Make the lengths count what the model receives."
+        )
+        return message, bool(price <= settings.budget < price + excess * scales[k] / unit)
+    return None

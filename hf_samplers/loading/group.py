@@ -1,0 +1,95 @@
+"""The data-parallel ranks, and the few collectives between them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedType, gather_object
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    accelerator: Accelerator
+    members: int  # neighbouring processes that share each batch: tensor × context parallelism
+
+    @classmethod
+    def of(cls, accelerator: Accelerator) -> "Group":
+        parallelism = accelerator.parallelism_config
+        return cls(accelerator, parallelism.tp_size * parallelism.cp_size if parallelism else 1)
+
+    @property
+    def size(self) -> int:
+        return int(self.accelerator.num_processes // self.members)
+
+    @property
+    def rank(self) -> int:
+        return int(self.accelerator.process_index // self.members)
+
+    def gather(self, value: T) -> list[T]:
+        """Each data-parallel rank's value."""
+        values: list[T] = gather_object([value])
+        return values[:: self.members]
+
+    def gather_numbers(self, *numbers: float) -> np.ndarray:
+        """One line of numbers per data-parallel rank."""
+        if self.accelerator.num_processes == 1:
+            return np.array([numbers], np.float64)
+        ours = torch.tensor([numbers], dtype=torch.float64, device=self.accelerator.device)
+        lines: np.ndarray = self.accelerator.gather(ours).cpu().numpy()
+        return lines[:: self.members]
+
+    def agree(self, build: Callable[[], T], facts: Callable[[T], dict[str, Any]]) -> T:
+        """Build something on every process. If one fails, or their facts differ, all raise."""
+        if self.accelerator.num_processes == 1:
+            return build()
+        try:
+            result = build()
+            report: Any = facts(result)
+        except (ValueError, TypeError) as error:
+            gather_object([error])
+            raise
+        reports = gather_object([report])
+        raise_from_any(reports)
+        for rank, other in enumerate(reports):
+            keys = [key for key in reports[0] if other.get(key) != reports[0][key]]
+            if keys:
+                details = "; ".join(
+                    f"{key} ({reports[0][key]} and {other.get(key)})" for key in keys
+                )
+                raise ValueError(
+                    f"Ranks 0 and {rank} disagree on {details}. All ranks need the same rows in "
+                    "the same order, and the same settings: give shuffle() and "
+                    "train_test_split() a seed, and don't vary the seed by rank."
+                )
+        return result
+
+
+def raise_from_any(reports: list[Any]) -> None:
+    for rank, report in enumerate(reports):
+        if isinstance(report, Exception):
+            raise type(report)(f"On rank {rank}: {report}")
+
+
+def check_setup(accelerator: Accelerator) -> None:
+    """Refuse the Accelerate set-ups under which the promises can't be kept."""
+    for option in ("split_batches", "dispatch_batches"):
+        if getattr(accelerator, option):
+            raise ValueError(
+                f"{option}=True cuts planned batches apart. Turn it off: each rank loads its own."
+            )
+    parallelism = accelerator.parallelism_config
+    if parallelism is not None and getattr(parallelism, "sp_size", 1) > 1:
+        raise ValueError(
+            f"DeepSpeed's sequence parallelism (sp_size={parallelism.sp_size}) deals batches anew "
+            "among its ranks. Set sp_size=1, and use context parallelism for long rows."
+        )
+    if accelerator.distributed_type in (DistributedType.XLA, DistributedType.MEGATRON_LM):
+        raise ValueError(
+            f"{accelerator.distributed_type.value} needs batches of one shape, and ours vary. "
+            "Pack the rows to one length instead."
+        )
