@@ -1,0 +1,1 @@
+"""The training arguments, and the mixins that make up the trainers."""

@@ -1,0 +1,58 @@
+"""Which lengths count for a given model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..lengths.columns import DEFAULT_COLUMNS, ColumnChoice, first_of
+from ..lengths.rows import RowLength
+from ..lengths.ruler import Measured, Ruler
+from ..loading.units import unwrapped
+from .arguments import option
+
+_PREFERENCE = ["prompt_ids", "chosen_ids", "rejected_ids"]
+PAIRS = "preference pairs"  # stands in for a column name
+
+
+@dataclass(frozen=True)
+class _ModelColumns:
+    main_input: str | None  # None where it has one size, or none that we can read
+    has_target: bool
+
+    def __call__(self, present: Sequence[str]) -> list[str]:
+        if all(name in present for name in _PREFERENCE) and "length" not in present:
+            return _PREFERENCE
+        if self.has_target and "labels" in present:
+            if self.main_input is None:
+                return ["labels"]
+            if self.main_input in present and (
+                self.main_input == "input_ids" or "length" not in present
+            ):
+                return [self.main_input, "labels"]
+        return first_of(["length", self.main_input or "input_ids", *DEFAULT_COLUMNS], present)
+
+
+def _as_pairs(max_length: int | None, lengths: np.ndarray, names: list[str]) -> Measured:
+    """Chosen and rejected each follow the prompt, and are padded together in one tensor."""
+    if names != _PREFERENCE:
+        return lengths, names
+    longer = lengths[:, 0] + lengths[:, 1:].max(axis=1)
+    return 2 * (longer if max_length is None else np.minimum(longer, max_length)), [PAIRS]
+
+
+def ruler_for(args: Any, model: Any, collator: Any, function: RowLength | None) -> Ruler:
+    named = option(args, "length_columns")
+    if named is None and args.length_column_name not in (None, "length"):
+        named = args.length_column_name
+    if function is not None or named is not None:
+        return Ruler(ColumnChoice(named), function)
+    model, _ = unwrapped(model)
+    config = getattr(model, "config", None)
+    main_input = getattr(model, "main_input_name", "input_ids")
+    if main_input == "pixel_values" or getattr(config, "model_type", None) == "whisper":
+        main_input = None
+    columns = _ModelColumns(main_input, getattr(config, "is_encoder_decoder", False))
+    return Ruler(columns, combine=partial(_as_pairs, getattr(collator, "max_length", None)))
