@@ -1,0 +1,256 @@
+"""The five promises, as properties of every strategy, cost and window."""
+
+import json
+import math
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hf_samplers import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
+
+KINDS = {
+    "token_budget": TokenBudgetBatchSampler,
+    "sortish": SortishBatchSampler,
+    "balanced": BalancedBatchSampler,
+}
+
+
+@st.composite
+def lengths_arrays(draw):
+    rng = np.random.RandomState(draw(st.integers(0, 999)))
+    shape = (draw(st.integers(1, 260)), draw(st.sampled_from([1, 1, 2, 3])))
+    lengths = {
+        "long tail": np.minimum(rng.lognormal(2.5, 1, shape).astype(int), 300),
+        "uniform": rng.randint(1, 100, shape),
+        "equal": np.full(shape, 7),
+        "seconds": rng.uniform(0.3, 20, shape),
+    }
+    return lengths[draw(st.sampled_from(list(lengths)))]
+
+
+def cost(lengths, batch, options):
+    widths = lengths[batch].astype(float)
+    if (multiple := options.get("pad_to_multiple_of", 1)) > 1:
+        widths = np.ceil(widths / multiple) * multiple
+    widths = widths * options.get("length_scales", 1)
+    widths = widths + widths**2 / (options.get("quadratic_length") or math.inf)
+    return widths.sum() if options.get("cost") == "sum" else len(batch) * widths.max(axis=0).sum()
+
+
+@st.composite
+def setups(draw, lengths):
+    options = {
+        "num_replicas": draw(st.integers(1, 8)),
+        "accumulation_steps": draw(st.integers(1, 5)),
+        "seed": draw(st.integers(0, 3)),
+        "shuffle": draw(st.sampled_from([True, True, False])),
+        "cost": draw(st.sampled_from(["padded", "padded", "sum"])),
+        "sort_window": draw(st.sampled_from([None, None, None, 1, 7, 64])),
+        "pad_to_multiple_of": draw(st.sampled_from([1, 1, 8])),
+        "quadratic_length": draw(st.sampled_from([None, None, 50])),
+        "length_tolerance": draw(st.sampled_from([0.01, 0, 0.3])),
+        "length_scales": [draw(st.sampled_from([1, 1, 0.25])) for _ in range(lengths.shape[1])],
+        "allow_fillers": True,
+    }
+    strategy = draw(st.sampled_from(list(KINDS)))
+    size = draw(st.integers(1, 12))
+    if strategy == "token_budget":
+        longest = max(cost(lengths, [row], options) for row in range(len(lengths)))
+        size = math.ceil(longest * draw(st.floats(1, 8))) + lengths.shape[1]
+        options["max_batch_size"] = draw(st.sampled_from([None, 5]))
+    return strategy, size, options
+
+
+def make(lengths, setup, **more):
+    strategy, size, options = setup
+    return KINDS[strategy](lengths, size, **{**options, **more})
+
+
+def real_batches(sampler):
+    """The batches of one pass, with each filler emptied."""
+    cursor = sampler._resolve()
+    return [batch if len(cursor.plan.batch(cursor.done - 1)) else [] for batch in sampler]
+
+
+def flat(batches):
+    return [row for batch in batches for row in batch]
+
+
+@settings(max_examples=250)
+@given(st.data())
+def test_every_row_once_in_equal_steps_within_the_limits(data):
+    lengths = data.draw(lengths_arrays())
+    strategy, size, options = setup = data.draw(setups(lengths))
+    sampler, ranks = make(lengths, setup), options["num_replicas"]
+    announced = len(sampler)
+    assert announced % (ranks * options["accumulation_steps"]) == 0
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        batches, real = list(sampler), real_batches(sampler)
+        assert len(batches) == announced == len(sampler)
+        assert all(batches)
+        assert sorted(flat(real)) == list(range(len(lengths)))
+        if strategy != "balanced" and not all(real):
+            assert max(map(len, real)) == 1, "a filler stands where a batch could have been split"
+        if strategy == "token_budget":
+            assert max(cost(lengths, batch, options) for batch in batches) <= size + 1e-9
+        most = size if strategy == "sortish" else options.get("max_batch_size")
+        assert max(map(len, batches)) <= (most or len(lengths))
+    rank = data.draw(st.integers(0, ranks - 1))
+    own = make(lengths, setup, rank=rank)
+    own.set_epoch(2)
+    assert list(own) == batches[rank::ranks]
+    assert len(own) == announced // ranks
+
+
+@settings(max_examples=100)
+@given(st.data())
+def test_drop_last_keeps_whole_steps_of_distinct_rows(data):
+    lengths = data.draw(lengths_arrays())
+    strategy, size, options = setup = data.draw(setups(lengths))
+    options.update(
+        num_replicas=min(options["num_replicas"], 3),
+        accumulation_steps=min(options["accumulation_steps"], 2),
+    )
+    sampler = make(lengths, setup, drop_last=True, allow_fillers=False)
+    per_step = options["num_replicas"] * options["accumulation_steps"]
+    try:
+        announced = len(sampler)
+    except ValueError as error:
+        assert "drop_last" in str(error)
+        assert strategy == "token_budget" or len(lengths) < size * per_step
+        return
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        batches = list(sampler)
+        assert len(batches) == announced
+        assert max(Counter(flat(batches)).values()) == 1
+        if strategy == "token_budget":
+            assert max(cost(lengths, batch, options) for batch in batches) <= size + 1e-9
+        else:
+            assert len(flat(batches)) == len(lengths) - len(lengths) % (size * per_step)
+        if strategy == "sortish":
+            assert {len(batch) for batch in batches} == {size}
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_resume_from_every_step_the_last_included(data):
+    lengths = data.draw(lengths_arrays())[:60]
+    setup = data.draw(setups(lengths))
+    rank = data.draw(st.integers(0, setup[2]["num_replicas"] - 1))
+    sampler, other_rank = make(lengths, setup, rank=rank), make(lengths, setup, rank=0)
+    for each in (sampler, other_rank):
+        each.set_epoch(3)
+    states, batches = [sampler.state_dict()], []
+    for batch, _ in zip(sampler, other_rank, strict=True):
+        batches.append(batch)
+        states.append(json.loads(json.dumps(sampler.state_dict())))
+        assert states[-1] == other_rank.state_dict()
+    sampler.set_epoch(4)
+    next_epoch = list(sampler)
+    for done, state in enumerate(states):
+        resumed = make(lengths, setup, rank=rank)
+        resumed.load_state_dict(state)
+        resumed.set_epoch(3)
+        assert len(resumed) == len(batches)
+        assert list(resumed) == batches[done:]
+    resumed.set_epoch(4)
+    assert list(resumed) == next_epoch
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_any_chain_of_changes_yields_each_row_once(data):
+    lengths = data.draw(lengths_arrays())
+    seen, state = [], None
+    for _ in range(data.draw(st.integers(1, 4))):
+        sampler = make(lengths, data.draw(setups(lengths)))
+        sampler.load_state_dict(state) if state else sampler.set_epoch(1)
+        cursor, batches = sampler._resolve(), iter(sampler)
+        for _, batch in zip(range(data.draw(st.integers(0, 20))), batches, strict=False):
+            seen += batch if len(cursor.plan.batch(cursor.done - 1)) else []
+        state = json.loads(json.dumps(sampler.state_dict()))
+    sampler = make(lengths, data.draw(setups(lengths)))
+    sampler.load_state_dict(state)
+    assert sorted(seen + flat(real_batches(sampler))) == list(range(len(lengths)))
+    sampler.set_epoch(2)
+    assert sorted(flat(real_batches(sampler))) == list(range(len(lengths)))
+
+
+@settings(max_examples=80)
+@given(st.data())
+def test_draws_keep_the_steps_constant_and_copies_apart(data):
+    lengths = data.draw(lengths_arrays())
+    strategy, size, options = setup = data.draw(setups(lengths))
+    rows, repeats = data.draw(st.integers(1, len(lengths))), data.draw(st.sampled_from([1, 1.5, 3]))
+    replacement = data.draw(st.booleans())
+    weights = data.draw(st.sampled_from([None, lengths[:, 0] + 1]))
+    sampler = make(
+        lengths, setup, weights=weights, num_samples=rows, repeats=repeats, replacement=replacement
+    )
+    per_step = options["num_replicas"] * options["accumulation_steps"]
+    for epoch in range(4):
+        sampler.set_epoch(epoch)
+        batches = real_batches(sampler)
+        assert len(batches) == len(sampler)
+        assert len(flat(batches)) == round(rows * repeats)
+        if strategy == "token_budget":
+            assert max(cost(lengths, batch, options) for batch in batches if batch) <= size + 1e-9
+        if not replacement:
+            assert set(Counter(flat(batches)).values()) <= {math.floor(repeats), math.ceil(repeats)}
+            for at in range(0, len(batches), per_step):
+                step = flat(batches[at : at + per_step])
+                assert len(step) == len(set(step))
+
+
+@pytest.mark.parametrize("kind", KINDS.values())
+def test_no_global_generator_is_touched(kind):
+    def states():
+        return (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+            torch.get_rng_state().tolist(),
+        )
+
+    before = states()
+    for options in ({}, {"sort_window": 9}, {"weights": np.arange(96) + 1}):
+        list(kind(np.arange(96) % 16 + 1, 16, **options))
+    assert states() == before
+
+
+PLANS = """
+import hashlib, numpy as np, hf_samplers as h
+rng, digest = np.random.RandomState(0), hashlib.sha256()
+whole = rng.randint(1, 60, 6000) * rng.randint(1, 30, 6000)
+for lengths in (whole, whole / 7, np.stack([whole, whole[::-1]], 1)):
+    for options in ({}, {"cost": "sum"}, {"sort_window": 500}, {"weights": whole}, {"quadratic_length": 9000}):
+        for kind, size in ((h.TokenBudgetBatchSampler, 9000), (h.SortishBatchSampler, 10), (h.BalancedBatchSampler, 10)):
+            digest.update(str(list(kind(lengths, size, num_replicas=4, accumulation_steps=2, **options))).encode())
+print(digest.hexdigest())
+"""
+
+
+def test_the_plan_is_the_same_whatever_vector_instructions_numpy_uses():
+    found = np.show_config(mode="dicts")["SIMD Extensions"].get("found")
+    if not found:
+        pytest.skip("this NumPy has no optional vector instructions to turn off")
+    digests = {
+        subprocess.run(
+            [sys.executable, "-c", PLANS],
+            env={**os.environ, "NPY_DISABLE_CPU_FEATURES": disabled},
+            capture_output=True,
+            check=True,
+        ).stdout
+        for disabled in ("", " ".join(found))
+    }
+    assert len(digests) == 1
