@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -21,22 +22,32 @@ def mixes_poorly(table: Table, settings: Settings, drift: float) -> bool:
     return bool(settings.strata < STRATA_NEEDED and uneven and drift > _NOTABLE_DRIFT)
 
 
-def accumulation_needed(settings: Settings) -> int:
-    return settings.accumulation_steps * math.ceil(STRATA_NEEDED / settings.strata)
-
-
 def better_mixed(table: Table, settings: Settings) -> Settings | None:
     """The same step in more and smaller batches, if the rows allow that."""
-    factor = accumulation_needed(settings) // settings.accumulation_steps
-    if settings.batch_size is None:
-        budget = settings.budget / factor
-        budget = budget // 1 if table.lengths.dtype.kind == "i" else budget
-        if budget < longest_cost(table):
+    factor = math.ceil(STRATA_NEEDED / settings.strata)
+    if settings.batch_size is not None:
+        return with_fewer_rows(settings, settings.batch_size // factor)
+    budget = settings.budget / factor
+    budget = budget // 1 if table.lengths.dtype.kind == "i" else budget
+    oversize = settings.oversize
+    if budget < longest_cost(table):
+        if oversize == "drop" or budget < np.median(table.costs):
             return None
-        return replace(
-            settings, max_tokens=budget, accumulation_steps=settings.accumulation_steps * factor
-        )
-    return with_fewer_rows(settings, settings.batch_size // factor)
+        oversize = "alone"  # such a row needs no more memory than it did before
+    accumulation = settings.accumulation_steps * factor
+    return replace(settings, max_tokens=budget, accumulation_steps=accumulation, oversize=oversize)
+
+
+def as_balanced(settings: Settings, batch_size: int) -> Settings:
+    """Random steps of the same size, in enough batches for their split to save padding."""
+    balanced = Settings(
+        "balanced",
+        batch_size=batch_size,
+        num_replicas=settings.num_replicas,
+        accumulation_steps=settings.accumulation_steps,
+    )
+    factor = math.ceil(STRATA_NEEDED / balanced.batches_per_step)
+    return with_fewer_rows(balanced, batch_size // factor) or balanced
 
 
 def with_fewer_rows(settings: Settings, most: int) -> Settings | None:
@@ -53,14 +64,20 @@ def longest_cost(table: Table) -> float:
     return float(np.delete(table.costs, table.oversize).max(initial=0))
 
 
-def as_arguments(settings: Settings) -> dict[str, float]:
+def sizes(settings: Settings) -> dict[str, Any]:
     """The training arguments that set the size of these batches and steps."""
-    size: dict[str, float] = {"per_device_train_batch_size": settings.batch_size or 0}
+    size: dict[str, Any] = {"per_device_train_batch_size": settings.batch_size}
     if settings.batch_size is None:
         budget = settings.budget
         size = {"max_tokens_per_batch": int(budget) if budget.is_integer() else budget}
     return {**size, "gradient_accumulation_steps": settings.accumulation_steps}
 
 
-def spelled(arguments: dict[str, float]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in arguments.items())
+def as_arguments(settings: Settings) -> dict[str, Any]:
+    strategy = {"batching_strategy": "balanced"} if settings.strategy == "balanced" else {}
+    oversize = {} if settings.oversize == "error" else {"oversize": settings.oversize}
+    return {**strategy, **sizes(settings), **oversize}
+
+
+def spelled(arguments: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())

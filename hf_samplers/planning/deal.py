@@ -37,10 +37,11 @@ def by_strata(
 
 def by_rounds(costs: np.ndarray, settings: Settings) -> np.ndarray:
     """The ranks run batches of like cost together, and the accumulation spans the strata."""
-    shape = (settings.accumulation_steps, -1, settings.num_replicas)
-    rounds = np.argsort(-costs, kind="stable").reshape(shape)
-    rounds[1::2] = rounds[1::2, ::-1].copy()
-    return rounds.transpose(1, 0, 2).reshape(-1, settings.batches_per_step)
+    rounds = np.argsort(-costs, kind="stable").reshape(-1, settings.num_replicas)
+    steps = len(costs) // settings.batches_per_step
+    # Steps are evened out just as ranks are: the lightest so far takes the costliest round.
+    dealt = onto_ranks(costs[rounds[None, :, 0]], steps).reshape(-1, steps)
+    return rounds[dealt.T].reshape(steps, -1)
 
 
 def refine(
@@ -87,7 +88,9 @@ def shuffle_steps(
 
     The optimizer's momentum then averages over all lengths, which lowers the held-out loss.
     """
-    if settings.strata >= STRATA_NEEDED or settings.cost == "sum" or settings.sort_window == 1:
+    # With a fixed row count, the longest batch holds most of a step's tokens.
+    spans = settings.strata >= STRATA_NEEDED and settings.strategy != "sortish"
+    if spans or settings.cost == "sum" or settings.sort_window == 1:
         return grid[rng.permutation(len(grid))]
     by_length = np.argsort(-widths[grid].max(axis=1), kind="stable")
     places = np.arange(-(-len(grid) // STRATA_NEEDED) * STRATA_NEEDED).reshape(STRATA_NEEDED, -1)

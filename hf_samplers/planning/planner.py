@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from . import seeds
-from .advice import as_arguments, spelled, with_fewer_rows
+from .advice import sizes, spelled, with_fewer_rows
 from .arrange import Pool
 from .balanced import BalancedPlan
 from .draw import Draw
@@ -69,9 +69,9 @@ class Planner:
         if settings.agreed_steps is not None:
             return settings.agreed_steps
         if settings.strategy == "balanced":
-            sizes = (self.draw.copies + np.arange(layers)) // layers
+            rows = (self.draw.copies + np.arange(layers)) // layers
             spare = 0 if settings.drop_last else settings.rows_per_step - 1
-            steps = int(((sizes + spare) // settings.rows_per_step).sum())
+            steps = int(((rows + spare) // settings.rows_per_step).sum())
         elif self.draw.is_fixed and settings.sort_window is None:
             steps = layers * self._everything.whole_steps()
         else:
@@ -205,7 +205,7 @@ class Planner:
             f"A balanced step of {settings.rows_per_step} rows doesn't fit in "
             f"{settings.batches_per_step} batches within {limit}. The same steps fit with "
             f"batch_size={smaller.batch_size} and accumulation_steps={smaller.accumulation_steps} "
-            f"(training arguments: {spelled(as_arguments(smaller))})."
+            f"(training arguments: {spelled(sizes(smaller))})."
         )
 
     def plan_rest(self, rows: np.ndarray, epoch: int, segment: int, shuffled: bool) -> Plan:

@@ -153,7 +153,7 @@ class _SortedSteps:
         ranks = self.settings.num_replicas
         best = self._loads(sizes, places).max(axis=1)
         best_sizes, best_places = sizes.copy(), places.copy()
-        for squarings in _LADDERS:
+        for squarings in _LADDERS if ranks > 1 else [0] * 4:
             sizes = self._move_bounds(sizes, places, squarings)
             dealt = np.argsort(onto_ranks(self._costs(sizes), ranks), kind="stable")
             slowest, kept = (self._loads(sizes, option).max(axis=1) for option in (dealt, places))
@@ -177,9 +177,10 @@ class _SortedSteps:
         bounds = np.pad(np.cumsum(sizes, axis=1), ((0, 0), (1, 0)))
         loads = self._loads(sizes, places)
         unit = loads.max(axis=1)
+        reach = _SHIFTS[np.abs(_SHIFTS) <= max(1, self.rows / sizes.shape[1] / 2)]
         for batch in range(sizes.shape[1] - 1):
             start, bound, end = bounds[:, batch : batch + 3].T
-            shifts = _SHIFTS[:, None] * ~self.alone[step, start]
+            shifts = reach[:, None] * ~self.alone[step, start]
             trials = np.clip(bound + shifts, start + 1, end - 1)
             costs = np.stack(
                 [(trials - start) * widths[step, start], (end - trials) * widths[step, trials]]

@@ -17,7 +17,7 @@ from ..planning.settings import Settings, whole
 from ..planning.state import seal, unseal
 from . import job
 from .stream_reader import DEFAULT_WINDOW, Mark, Window, read_windows
-from .stream_source import Part, shard_count, shuffle_seeds
+from .stream_source import Part, pipeline, shard_count, shuffle_seeds
 
 _NEED_A_TABLE = ("weights", "num_samples", "replacement", "repeats", "agreed_steps")
 
@@ -152,6 +152,7 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         workers = workers if shuffle_seeds(self.dataset) else max(1, workers)
         layout = {**asdict(self._resolve()), "workers": workers}
         layout |= {"shards": shard_count(self.dataset), "planner": PLANNER_VERSION}
+        layout |= {"pipeline": pipeline(self.dataset)}
         return dict(json.loads(json.dumps(layout)))
 
     def _check_layout(self, saved: dict[str, Any], workers: int) -> None:

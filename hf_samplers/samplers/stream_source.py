@@ -38,6 +38,11 @@ def shard_count(dataset: Any) -> int:
     return 1
 
 
+def pipeline(dataset: Any) -> list[str]:
+    """The source's own state fits only a pipeline of the same steps."""
+    return [type(stage).__name__ for stage in _stages(dataset)]
+
+
 def shuffle_seeds(dataset: Any) -> list[str]:
     """What must be equal on all ranks for their parts to be disjoint."""
     generators = [stage.generator for stage in _stages(dataset) if hasattr(stage, "generator")]

@@ -111,7 +111,7 @@ class MemoryMixin(ResumingMixin):
         model.zero_grad()
         release_memory()
         self._tr_loss.copy_(self._loss_before_step)
-        sizes = advice.as_arguments(smaller)
+        sizes = advice.sizes(smaller)
         self._set_sizes(sizes)
         warnings.warn(f"Out of memory. Going on with {advice.spelled(sizes)}.", stacklevel=2)
         self._use(self.get_train_dataloader())

@@ -52,14 +52,12 @@ def announce(loader: Loader, quiet: bool) -> None:
 
 
 def _remedy(table: Table, settings: Settings, batch_size: int) -> str:
-    balanced = f'batching_strategy="balanced" with per_device_train_batch_size={batch_size}'
-    better = advice.better_mixed(table, settings)
-    if better is None:
+    balanced = advice.spelled(advice.as_arguments(advice.as_balanced(settings, batch_size)))
+    if (better := advice.better_mixed(table, settings)) is None:
         return (
-            "The rows allow no smaller budget or batch size, so raise gradient_accumulation_steps "
-            f"to {advice.accumulation_needed(settings)}, or use {balanced}."
+            f"A smaller budget or batch size with more accumulation won't fit, so use {balanced}."
         )
     return (
-        "Keep the step's size with smaller batches and more accumulation: "
+        "Keep the step's size with a smaller budget or batch size and more accumulation: "
         f"{advice.spelled(advice.as_arguments(better))}. Or use {balanced}."
     )

@@ -1,0 +1,1 @@
+"""What each strategy would save on a data set, before any training."""

@@ -1,0 +1,85 @@
+"""The metrics of random batching and of our strategies, from the samplers' own planner."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..planning import metrics
+from ..planning.metrics import Usage
+from ..planning.plan import Batches
+from ..planning.planner import Planner
+from ..planning.settings import Settings
+from ..planning.table import Table
+from ..samplers.rng import stock_order
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """One strategy's first epoch."""
+
+    settings: Settings
+    plan: Batches
+    usage: Usage
+    repeat: float
+
+    @classmethod
+    def of(
+        cls, first: Batches, second: Batches, lengths: np.ndarray, settings: Settings
+    ) -> "Outcome":
+        return cls(
+            settings, first, Usage.of(first, lengths, settings), metrics.repeat(first, second)
+        )
+
+    def figures(self, budget: float) -> dict[str, float]:
+        return {
+            "useful_share": self.usage.useful_share,
+            "drift": self.usage.drift,
+            "repeat": self.repeat,
+            "peak": float(self.usage.costs.max() / budget),
+            "steps": self.usage.steps,
+        }
+
+
+def planner_for(lengths: np.ndarray, settings: Settings) -> Planner:
+    return Planner(Table(lengths, settings), settings, None, stock_order)
+
+
+def planned(lengths: np.ndarray, settings: Settings) -> Outcome:
+    planner = planner_for(lengths, settings)
+    first, second = (
+        planner.plan(epoch).head(planner.steps * settings.batches_per_step) for epoch in (0, 1)
+    )
+    return Outcome.of(first, second, lengths, settings)
+
+
+def at_random(lengths: np.ndarray, settings: Settings) -> Outcome:
+    """The stock Trainer's batches, without the rows that it repeats to fill the last step."""
+    size = settings.rows_per_step // settings.batches_per_step
+    first, second = (
+        metrics.random_batches(stock_order(len(lengths), epoch), size, settings.batches_per_step)
+        for epoch in (0, 1)
+    )
+    return Outcome.of(first, second, lengths, settings)
+
+
+def budget_for_steps(lengths: np.ndarray, settings: Settings, steps: int) -> float:
+    """About the smallest budget that holds every row and takes no more than `steps` steps."""
+    costs = lengths.reshape(len(lengths), -1).sum(axis=1)
+    unit = 1 if lengths.dtype.kind == "i" else 0.01
+
+    def fits(units: int) -> bool:
+        trial = replace(settings, strategy="token_budget", batch_size=None, max_tokens=units * unit)
+        return planner_for(lengths, trial).steps <= steps
+
+    low = math.ceil(
+        max(costs.max(), costs.sum() / (steps * settings.batches_per_step), unit) / unit
+    )
+    low += low * unit < costs.max()
+    high, stride = low, max(1, low // 32)
+    while not fits(high):
+        low, high, stride = high + 1, high + stride, stride * 2
+    while high - low > high // 1000:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fits(middle) else (middle + 1, high)
+    return high * unit if unit == 1 else math.ceil(high * unit * 100) / 100

@@ -1,0 +1,95 @@
+"""A report as text and as HTML. Column names come from users' files, and stay text in both."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from ..planning.settings import Settings
+
+_LEGEND = [
+    "useful share: real tokens ÷ what all ranks pay for, padding and waiting included.",
+    "speed-up: an estimate from the useful share alone, not a measurement.",
+    "drift: how much the mean row length varies between steps. repeat: batch-mates that meet",
+    "again in the next epoch. peak: the costliest batch ÷ the budget.",
+]
+
+
+@dataclass(frozen=True)
+class Page:
+    parts: list[str | list[list[str]]]  # paragraphs, and tables whose first line is the header
+    code: str
+
+
+def page(
+    lengths: np.ndarray,
+    columns: list[str],
+    budget: float,
+    layout: Settings,
+    figures: dict[str, dict[str, float]],
+    notes: list[str],
+    arguments: dict[str, Any],
+) -> Page:
+    table = lengths.reshape(len(lengths), -1)
+    distribution = [["lengths", "min", "median", "mean", "90%", "99%", "max"]]
+    for name, column in zip(columns or ["length"] * table.shape[1], table.T, strict=True):
+        least, median, most_of, nearly_all, most = np.percentile(column, [0, 50, 90, 99, 100])
+        numbers = (least, median, column.mean(), most_of, nearly_all, most)
+        shown = name if name.isprintable() else ascii(name)
+        distribution.append([shown, *(f"{number:,.1f}".removesuffix(".0") for number in numbers)])
+    strategies = [
+        ["strategy", "useful share", "speed-up (estimate)", "steps", "drift", "repeat", "peak"]
+    ]
+    for name, own in figures.items():
+        strategies.append(
+            [
+                name,
+                f"{own['useful_share']:.1%}",
+                f"{own['useful_share'] / figures['random']['useful_share']:.2f}×",
+                f"{own['steps']:,}",
+                f"{own['drift']:.0%}",
+                f"{own['repeat']:.0%}",
+                f"{own['peak']:.2f}",
+            ]
+        )
+    setting = (
+        f"One epoch on {layout.num_replicas} ranks × accumulation {layout.accumulation_steps}, "
+        f"with a budget of {budget:,.15g} or {layout.batch_size:,} rows per batch:"
+    )
+    lines = "".join(f"    {name}={value!r},\n" for name, value in arguments.items())
+    parts = [
+        f"{len(lengths):,} rows",
+        distribution,
+        setting,
+        strategies,
+        "\n".join(_LEGEND),
+        *notes,
+    ]
+    return Page([*parts, "Training arguments:"], f"SortishTrainingArguments(\n{lines})")
+
+
+def as_text(page: Page) -> str:
+    def aligned(table: list[list[str]]) -> str:
+        first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in table
+        )
+
+    return "\n\n".join(
+        [*(part if isinstance(part, str) else aligned(part) for part in page.parts), page.code]
+    )
+
+
+def as_html(page: Page) -> str:
+    def line(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    parts = [
+        f"<p>{escape(part)}</p>"
+        if isinstance(part, str)
+        else f"<table>{line(part[0], 'th')}{''.join(line(cells, 'td') for cells in part[1:])}</table>"
+        for part in page.parts
+    ]
+    # The classes keep notebooks from reading dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}<pre>{escape(page.code)}</pre></div>'

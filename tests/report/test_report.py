@@ -1,0 +1,176 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import datasets
+import numpy as np
+import pytest
+
+from hf_samplers import (
+    SortishTrainer,
+    SortishTrainingArguments,
+    TokenBudgetBatchSampler,
+    make_report,
+)
+from hf_samplers.report.cli import main
+
+from .. import models as m
+
+LENGTHS = m.uneven(120, 2, 60)
+SETTINGS = ["--max-tokens", "240", "--num-replicas", "2", "--accumulation-steps", "2"]
+EXPECTED = make_report(LENGTHS, 240, num_replicas=2, accumulation_steps=2).to_dict()
+
+
+def figures(capsys, *arguments):
+    code = main(["report", *map(str, arguments), *SETTINGS, "--json"])
+    out, err = capsys.readouterr()
+    assert code == 0, err
+    return json.loads(out)
+
+
+def test_the_figures_are_those_of_the_real_sampler():
+    batches = list(TokenBudgetBatchSampler(LENGTHS, 240, num_replicas=2, accumulation_steps=2))
+    costs = np.array([len(b) * max(LENGTHS[row] for row in b) for b in batches]).reshape(-1, 2, 2)
+    own = EXPECTED["token_budget"]
+    assert list(EXPECTED) == ["random", "token_budget", "sortish", "balanced"]
+    assert own["useful_share"] == sum(LENGTHS) / (2 * costs.sum(axis=1).max(axis=1).sum())
+    assert (own["steps"], own["peak"]) == (len(costs), costs.max() / 240)
+
+
+def table(header, line, end="\n"):
+    return end.join([header, *(line.format(n=n, row=row) for row, n in enumerate(LENGTHS)), ""])
+
+
+FILES = {
+    "one column.csv": table("tokens", "{n}"),
+    "no header.csv": table("", "{n}").lstrip(),
+    "commas.csv": table("id,length,text", '{row},{n},"a, b; c"'),
+    "semicolons.csv": table("id;Length;text", "{row};{n},0;a, b"),
+    "tabs.tsv": table("id\t LENGTH ", "{row}\t {n}"),
+    "windows.csv": "\ufeff" + table("length,id", "{n},{row}", "\r\n"),
+    "blank rows.csv": "\n" + table("id,length", "{row},{n}\n,\n"),
+    "title.csv": "Export of lengths\n\n" + table("length", "{n}"),
+    "title over columns.csv": "Export;;\nmade, by hand;;\n"
+    + table("id;length;text", "{row};{n};x"),
+    "decimal commas.csv": table("duration", "{n},00"),
+    "pandas index.csv": table(",tokens", "{row},{n}"),
+    "utf-16.csv": table("Länge", "{n}").encode("utf-16"),
+    "cp1252 [1].csv": table("Länge", "{n}").encode("cp1252"),
+    "packed.csv.gz": gzip.compress(table("length", "{n}").encode()),
+    "lengths.jsonl": "\ufeff" + table("", '{{"Length": {n}, "id": {row}}}\r\n').lstrip(),
+    "tokens.jsonl.gz": gzip.compress(
+        "\n".join(json.dumps({"input_ids": [1] * n}) for n in LENGTHS).encode()
+    ),
+}
+
+
+def write(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(name, tmp_path, capsys):
+    assert figures(capsys, write(tmp_path / name, FILES[name])) == EXPECTED
+
+
+def test_saved_data_sets_parquet_shards_and_text(tmp_path, capsys):
+    data = datasets.Dataset.from_dict({"input_ids": m.tokens(LENGTHS)})
+    datasets.DatasetDict(train=data).save_to_disk(tmp_path / "saved")
+    for shard in range(2):
+        data.shard(2, shard).to_parquet(tmp_path / "shards" / f"{shard}.parquet")
+    m.tokenizer().save_pretrained(tmp_path / "tokenizer")
+    text = write(
+        tmp_path / "a.jsonl",
+        "\n".join(json.dumps({"q": "w3", "a": "w4 " * (n - 1), "label": 1}) for n in LENGTHS),
+    )
+    assert figures(capsys, tmp_path / "saved") == figures(capsys, tmp_path / "shards") == EXPECTED
+    assert figures(capsys, text, "--tokenizer", tmp_path / "tokenizer") == EXPECTED
+
+
+def test_a_name_that_is_no_file_goes_to_the_hub(monkeypatch, capsys):
+    hub = {("someone/data", "train"): datasets.Dataset.from_dict({"length": LENGTHS})}
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, split: hub[name, split])
+    assert figures(capsys, "someone/data") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.csv", None, [], "no file"),
+        ("a.csv", "", [], "empty"),
+        ("a.csv", "length\n", [], "empty"),
+        ("a.csv", "length\n5\n6\nabc\n7\n", [], "row 3 of the column 'length' holds 'abc'"),
+        ("a.csv", "id,length\n1,5\n2,\n3,7\n", [], "row 2 of the column 'length'"),
+        ("a.csv", "length\n5\n-6\n", [], "length -6"),
+        ("a.csv", "id;length\n1;5\n2;1.234\n", [], "--decimal"),
+        ("a.csv", "id,length\na,5\nb,6\nTotal,11\n", [], "totals"),
+        ("a.csv", "a,b\n1,2\n", [], "--columns"),
+        ("a.csv", "length\n5\n", ["--columns", "size"], "The columns are ['length']"),
+        ("a.csv", "length\n5\n", ["--max-tokens", "0"], "max_tokens"),
+        ("a.csv", "length\n5\n", ["--plot", "missing/a.png"], "missing"),
+        ("a.jsonl", '{"text": "hello", "stars": 3}', [], "--tokenizer"),
+        ("a.jsonl", '{"length": 1}\n{"length": ', [], "Can't read"),
+        ("a.parquet", "not parquet", [], "Can't read"),
+        ("a.xlsx", "PK", [], "format"),
+    ],
+)
+def test_bad_input_is_one_line_and_a_failure(name, content, options, message, tmp_path, capsys):
+    if content is not None:
+        write(tmp_path / name, content)
+    assert main(["report", str(tmp_path / name), *options]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+def test_the_module_runs_and_draws(tmp_path):
+    path = write(tmp_path / "a.csv", table("$\\nope$", "{n}"))
+    command = [sys.executable, "-m", "hf_samplers", "report", path, "--plot", tmp_path / "a.png"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "speed-up (estimate)" in result.stdout
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_batch_size_gives_budgets_for_the_same_steps_and_the_same_peak():
+    report = make_report(LENGTHS, batch_size=4, accumulation_steps=4)
+    own = report.to_dict()
+    assert own["token_budget"]["steps"] == own["random"]["steps"] == 8
+    assert (
+        make_report(LENGTHS, report.budget - 1, accumulation_steps=4).to_dict()["token_budget"][
+            "steps"
+        ]
+        == 9
+    )
+    assert "memory peak, in fewer steps: max_tokens_per_batch=240" in str(report)
+
+
+def test_the_printed_arguments_train_without_a_warning_of_drift(tmp_path, recwarn):
+    data = m.text_rows([*LENGTHS, 300]).remove_columns("row")
+    printed = str(make_report(data, 400)).split("Training arguments:")[1]
+    args = eval(
+        printed,
+        {
+            "SortishTrainingArguments": lambda **options: m.arguments(
+                tmp_path, SortishTrainingArguments, max_steps=2, **options
+            )
+        },
+    )
+    assert (args.max_tokens_per_batch, args.gradient_accumulation_steps, args.oversize) == (
+        100,
+        4,
+        "alone",
+    )
+    SortishTrainer(m.llama(), args, m.collate, data).train()
+    assert not [warning for warning in recwarn if "Drift" in str(warning.message)]
+
+
+def test_column_names_stay_text():
+    name = "<script>\x1b[2J'\")"
+    report = make_report(datasets.Dataset.from_dict({name: LENGTHS}), 240, columns=name)
+    assert "<table>" in report._repr_html_()
+    assert "<script>" not in report._repr_html_()
+    assert "\x1b" not in str(report)
+    printed = str(report).split("Training arguments:")[1]
+    assert eval(printed, {"SortishTrainingArguments": dict})["length_columns"] == [name]

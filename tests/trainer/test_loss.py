@@ -1,0 +1,270 @@
+"""A step's gradient is that of one big batch. The oracle is plain torch on all rows at once."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from datasets import Dataset
+from torch.nn.functional import cross_entropy
+
+from hf_samplers import SortishTrainer
+
+from .. import models as m
+from ..ranks import on_ranks
+
+LENGTHS = m.uneven(21)
+RNG = np.random.RandomState(0)
+IDS = m.tokens(LENGTHS)
+TEXT = {"input_ids": IDS, "labels": IDS}
+CLASSES = {"input_ids": IDS, "labels": RNG.randint(3, size=21).tolist()}
+PAIRS = {"input_ids": IDS, "labels": m.tokens(m.uneven(21, seed=1))}
+SPEECH = {
+    "input_values": [RNG.randn(16 * n).tolist() for n in LENGTHS],
+    "labels": [x[: len(x) // 3 + 1] for x in IDS],
+}
+
+
+def sparse(rows):
+    return [[label if RNG.rand() < 0.4 else -100 for label in row] for row in rows]
+
+
+def token_loss(logits, labels, **options):
+    return cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), **options)
+
+
+def lora(model):
+    import peft
+
+    return peft.get_peft_model(
+        model,
+        peft.LoraConfig(
+            target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+        ),
+    )
+
+
+def prompt_tuned(model):
+    import peft
+
+    return peft.get_peft_model(
+        model, peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+    )
+
+
+class OwnMean(SortishTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return cross_entropy(model(**inputs).logits, inputs["labels"])
+
+
+class OwnSum(SortishTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return (
+            token_loss(model(**inputs).logits, inputs["labels"], reduction="sum")
+            / num_items_in_batch
+        )
+
+
+class Bag(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = torch.nn.Embedding(m.VOCABULARY, 3)
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = (self.embed(input_ids) * attention_mask[..., None]).sum(dim=1) / 10
+        return {"loss": cross_entropy(logits, labels), "logits": logits}
+
+
+@dataclass
+class Case:
+    model: Callable
+    data: dict
+    options: dict = field(default_factory=dict)
+    oracle: Callable = lambda outputs, labels: outputs["loss"]
+    trainer: dict = field(default_factory=dict)
+    kind: type = SortishTrainer
+
+
+CASES = {
+    "llama": Case(m.llama, TEXT),
+    "gpt2": Case(m.gpt2, TEXT),
+    "unshifted decoder": Case(lambda: m.bart(tf.BartForCausalLM), TEXT),
+    "batches without labels": Case(
+        m.llama, {**TEXT, "labels": [x if len(x) > 20 else [-100] * len(x) for x in IDS]}
+    ),
+    "fillers": Case(m.llama, {name: rows[:1] for name, rows in TEXT.items()}),
+    "masked lm": Case(lambda: m.bert(tf.BertForMaskedLM), {**TEXT, "labels": sparse(IDS)}),
+    "classifier": Case(m.bert, CLASSES),
+    "classifier with unlabelled rows": Case(
+        m.bert, {**CLASSES, "labels": sparse([CLASSES["labels"]])[0]}
+    ),
+    "llama classifier": Case(
+        lambda: m.llama(tf.LlamaForSequenceClassification, num_labels=3), CLASSES
+    ),
+    "regression": Case(lambda: m.bert(num_labels=1), {**CLASSES, "labels": RNG.rand(21).tolist()}),
+    "multi-label": Case(
+        m.bert, {**CLASSES, "labels": RNG.randint(2, size=(21, 3)).astype(float).tolist()}
+    ),
+    "token classifier": Case(
+        lambda: m.bert(tf.BertForTokenClassification),
+        {**TEXT, "labels": sparse([[t % 3 for t in x] for x in IDS])},
+    ),
+    "multiple choice": Case(
+        lambda: m.bert(tf.BertForMultipleChoice),
+        {**CLASSES, "input_ids": [[x, x[::-1], sorted(x)] for x in IDS]},
+    ),
+    "question answering": Case(
+        lambda: m.bert(tf.BertForQuestionAnswering, 2),
+        {
+            "input_ids": [x[:9] for x in IDS[:4]] + [x + x + x for x in IDS[4:]],
+            "start_positions": [1] * 21,
+            "end_positions": [2] * 21,
+        },
+        {"pad": 120},
+    ),
+    "t5": Case(m.t5, PAIRS),
+    "bart": Case(m.bart, PAIRS),
+    "whisper": Case(m.whisper, {"input_features": RNG.randn(21, 4, 100).tolist(), "labels": IDS}),
+    "ctc mean": Case(lambda: m.ctc("mean"), SPEECH),
+    "ctc sum": Case(lambda: m.ctc("sum"), SPEECH, {"learning_rate": 1e-3}),
+    "ctc sum with fillers": Case(
+        lambda: m.ctc("sum"),
+        {name: rows[:3] for name, rows in SPEECH.items()},
+        {"learning_rate": 1e-3},
+    ),
+    "lora": Case(lambda: lora(m.llama()), TEXT),
+    "prompt tuning": Case(lambda: prompt_tuned(m.llama()), TEXT),
+    "compiled": Case(m.gpt2, TEXT, {"torch_compile": True, "torch_compile_backend": "eager"}),
+    "smoothed lm": Case(
+        m.llama,
+        TEXT,
+        {"label_smoothing_factor": 0.1},
+        lambda out, y: token_loss(out.logits, y, label_smoothing=0.1),
+    ),
+    "smoothed classifier": Case(
+        m.bert,
+        CLASSES,
+        {"label_smoothing_factor": 0.1},
+        lambda out, y: cross_entropy(out.logits, y, label_smoothing=0.1),
+    ),
+    "loss function": Case(
+        m.gpt2,
+        TEXT,
+        trainer={
+            "compute_loss_func": lambda out, y, num_items_in_batch: (
+                token_loss(out.logits, y, reduction="sum") / num_items_in_batch
+            )
+        },
+    ),
+    "loss function that averages": Case(
+        m.bert,
+        CLASSES,
+        trainer={
+            "compute_loss_func": lambda out, y, num_items_in_batch: cross_entropy(out.logits, y)
+        },
+    ),
+    "subclass that averages": Case(m.bert, CLASSES, kind=OwnMean),
+    "subclass that divides": Case(m.llama, TEXT, kind=OwnSum),
+    "own module": Case(Bag, CLASSES, {"loss_unit": "rows"}),
+    "left alone, with fillers": Case(
+        m.llama, {name: rows[:3] for name, rows in TEXT.items()}, {"loss_unit": "none"}
+    ),
+    "counted per device": Case(m.llama, TEXT, {"average_tokens_across_devices": False}),
+    "sortish": Case(m.gpt2, TEXT, {"batching_strategy": "sortish"}),
+    "balanced": Case(m.gpt2, TEXT, {"batching_strategy": "balanced"}),
+}
+
+
+def one_step(case, folder, **more):
+    """How far the step's weights and logged loss are from those of one big batch."""
+    options, data = {**m.ONE_SGD_STEP, **case.options, **more}, Dataset.from_dict(case.data)
+    width = options.pop("pad", None)  # a span's softmax covers the padding, so that must be equal
+
+    def collate(rows):
+        batch = m.collate(rows)
+        for name in ("input_ids", "attention_mask") if width else ():
+            batch[name] = torch.nn.functional.pad(batch[name], (0, width - batch[name].shape[1]))
+        return batch
+
+    if "batching_strategy" not in options and not width:
+        options["max_tokens_per_batch"] = 10**5
+    args = m.arguments(
+        folder, per_device_train_batch_size=6, gradient_accumulation_steps=2, **options
+    )
+    trainer = case.kind(
+        model=case.model(), args=args, train_dataset=data, data_collator=collate, **case.trainer
+    )
+    trainer.train()
+    oracle, batch = case.model(), collate(list(data))
+    loss = case.oracle(oracle(**batch), batch.get("labels"))
+    loss.backward()
+    before = m.weights_of(oracle)
+    torch.optim.SGD(oracle.parameters(), options["learning_rate"]).step()
+    assert np.abs(before - m.weights_of(oracle)).max() > 1e-4
+    logged = trainer.state.log_history[0]["loss"]
+    return np.abs(m.weights_of(trainer.model) - m.weights_of(oracle)).max(), abs(
+        logged / loss.item() - 1
+    )
+
+
+def _named_step(name, folder):
+    return one_step(CASES[name], folder)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_step_on_two_ranks_equals_one_big_batch(name, tmp_path):
+    assert np.max(on_ranks(2, _named_step, name, tmp_path)) < 1e-5
+
+
+def _lopsided(folder):
+    data = {"input_ids": m.tokens([60] * 2 + [4] * 30), "labels": [0, 1] + [2] * 30}
+    args = m.arguments(folder, max_tokens_per_batch=120)
+    (batch,) = SortishTrainer(
+        m.bert(), args, m.collate, Dataset.from_dict(data)
+    ).get_train_dataloader()
+    trainer = SortishTrainer(
+        m.bert(),
+        m.arguments(folder, max_tokens_per_batch=120, **m.ONE_SGD_STEP),
+        m.collate,
+        Dataset.from_dict(data),
+    )
+    trainer.train()
+    oracle = m.bert()
+    oracle(**m.collate(list(Dataset.from_dict(data)))).loss.backward()
+    torch.optim.SGD(oracle.parameters(), 1.0).step()
+    return len(batch["labels"]), np.abs(m.weights_of(trainer.model) - m.weights_of(oracle)).max()
+
+
+def test_a_classifier_whose_ranks_hold_2_and_30_rows(tmp_path):
+    sizes, errors = zip(*on_ranks(2, _lopsided, tmp_path), strict=True)
+    assert sorted(sizes) == [2, 30]
+    assert max(errors) < 1e-5
+
+
+def test_an_unknown_loss_is_pointed_out_once(tmp_path):
+    args = m.arguments(tmp_path, max_steps=3, gradient_accumulation_steps=4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        SortishTrainer(Bag(), args, m.collate, Dataset.from_dict(CLASSES)).train()
+    assert sum("Set loss_unit" in str(warning.message) for warning in caught) == 1
+
+
+def test_a_flattening_collator_is_detected_and_exact(tmp_path):
+    data = Dataset.from_dict(TEXT)
+    budget = sum(LENGTHS) // 2 + 5
+    args = m.arguments(
+        tmp_path, max_tokens_per_batch=budget, gradient_accumulation_steps=2, **m.ONE_SGD_STEP
+    )
+    trainer = SortishTrainer(m.llama(), args, tf.DataCollatorWithFlattening(), data)
+    assert [batch["input_ids"].numel() <= budget for batch in trainer.get_train_dataloader()] == [
+        True
+    ] * 2
+    trainer.train()
+    oracle = m.llama()
+    oracle(**m.collate(list(data))).loss.backward()
+    torch.optim.SGD(oracle.parameters(), 1.0).step()
+    np.testing.assert_allclose(m.weights_of(trainer.model), m.weights_of(oracle), atol=1e-5)

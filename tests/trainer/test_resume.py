@@ -1,0 +1,327 @@
+"""Resuming: exactly, on other hardware, after kills, and after running out of memory."""
+
+import json
+import os
+import signal
+import time
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+from .. import models as m
+from ..ranks import errors_on_ranks, on_ranks
+from .test_training import Stock
+
+DATA = m.text_rows(m.uneven(60))
+ALL = list(range(60))
+DROPOUT = partial(m.gpt2, 0.2)
+SGD = {"optim": "sgd", "learning_rate": 0.3}
+BUDGET = {"max_tokens_per_batch": 120, "num_train_epochs": 2, "learning_rate": 1e-2}
+
+
+def test_two_ranks_resume_bit_for_bit_from_anywhere(tmp_path):
+    options = {
+        **BUDGET,
+        "num_train_epochs": 3,
+        "gradient_accumulation_steps": 2,
+        "dataloader_num_workers": 2,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
+    whole = on_ranks(2, m.train, tmp_path / "whole", DATA, options, None, None, DROPOUT)
+    per_epoch, rows = whole[0]["step"] // 3, m.rows_of(*whole)
+    assert per_epoch >= 3
+    assert [sorted(rows[at : at + 60]) for at in (0, 60, 120)] == [ALL] * 3
+    starts = [
+        ("whole", 1),
+        ("whole", per_epoch),
+        ("whole", per_epoch + 2),
+        ("0", 2 * per_epoch + 1),
+    ]
+    for number, (source, step) in enumerate(starts):
+        checkpoint = str(tmp_path / source / f"checkpoint-{step}")
+        resumed = on_ranks(
+            2, m.train, tmp_path / str(number), DATA, options, checkpoint, None, DROPOUT
+        )
+        for now, before in zip(resumed, whole, strict=True):
+            assert now["seen"] == [entry for entry in before["seen"] if entry[0] >= step]
+            assert (now["weights"] == before["weights"]).all()
+            assert now["epoch"] == 3
+
+
+class Watched(torch.utils.data.Dataset):
+    def __init__(self):
+        self.fetched = []
+
+    def __len__(self):
+        return 60
+
+    def get_source_len(self, row):
+        return len(DATA[row]["labels"])
+
+    def __getitem__(self, row):
+        self.fetched.append(row)
+        return DATA[row]
+
+
+def test_resuming_loads_no_finished_row_and_a_finished_run_stays_finished(tmp_path):
+    options, data = {**BUDGET, "num_train_epochs": 1}, Watched()
+    first = m.train(tmp_path, DATA, options, stop=4)
+    rest = m.train(tmp_path, data, {**options, "save_strategy": "epoch"}, resume=True)
+    assert sorted(m.rows_of(first) + data.fetched) == ALL
+    assert m.train(tmp_path, DATA, options, resume=True)["step"] == rest["step"]
+
+
+def test_a_run_moves_from_2_ranks_to_3_to_1(tmp_path):
+    runs = on_ranks(2, m.train, tmp_path, DATA, {**BUDGET, "max_tokens_per_batch": 80}, None, 3)
+    runs += on_ranks(3, m.train, tmp_path, DATA, {**BUDGET, "max_tokens_per_batch": 50}, True, 6)
+    runs += on_ranks(1, m.train, tmp_path, DATA, BUDGET, True)
+    rows, last = m.rows_of(*runs), runs[-1]
+    assert sorted(rows[:60]) == sorted(rows[60:]) == ALL
+    assert (last["step"], last["epoch"], last["last_rate"]) == (last["max_steps"], 2, 0)
+    rates = [
+        rate for _, rate in sorted({k: v for run in runs for k, v in run["rates"].items()}.items())
+    ]
+    falls = -np.diff([*rates, 0])
+    assert 0 < falls.min() <= falls.max() < 2 * falls.min()
+
+
+def test_a_stretched_schedule_resumes_bit_for_bit(tmp_path):
+    m.train(tmp_path, DATA, BUDGET, stop=3)
+    changed, start = (
+        {**BUDGET, "max_tokens_per_batch": 70, "lr_scheduler_type": "linear"},
+        str(tmp_path / "checkpoint-3"),
+    )
+    whole = m.train(tmp_path / "a", DATA, changed, resume=start)
+    m.train(tmp_path / "b", DATA, changed, resume=start, stop=8)
+    assert (
+        m.train(tmp_path / "b", DATA, changed, resume=True)["weights"] == whole["weights"]
+    ).all()
+
+
+@pytest.mark.parametrize("strategy", ["token_budget", "balanced"])
+def test_2_by_2_resumed_as_1_by_4_ends_with_the_same_weights(strategy, tmp_path):
+    options = {
+        **SGD,
+        "num_train_epochs": 2,
+        "batching_strategy": strategy,
+        "max_tokens_per_batch": 120,
+        "per_device_train_batch_size": 2,
+    }
+    saving = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    whole, _ = on_ranks(2, m.train, tmp_path, DATA, {**options, **saving})
+    resumed = m.train(
+        tmp_path / "new",
+        DATA,
+        {**options, "gradient_accumulation_steps": 4},
+        resume=str(tmp_path / "checkpoint-2"),
+    )
+    np.testing.assert_allclose(resumed["weights"], whole["weights"], atol=1e-5)
+
+
+def test_batch_1_by_4_resumed_at_4_by_1_takes_8_steps(tmp_path, caplog):
+    data, one_epoch = DATA.select(range(32)), {"num_train_epochs": 1}
+    first = m.train(
+        tmp_path,
+        data,
+        {**one_epoch, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4},
+        stop=3,
+    )
+    rest = m.train(tmp_path, data, {**one_epoch, "per_device_train_batch_size": 4}, resume=True)
+    assert rest["step"] == 8
+    assert sorted(m.rows_of(first, rest)) == list(range(32))
+    assert "batch_size 1 → 4, accumulation_steps 4 → 1" in caplog.text
+
+
+def test_a_run_set_by_max_steps_ends_there_under_another_strategy(tmp_path):
+    first = m.train(tmp_path, DATA, {**BUDGET, "max_steps": 20}, stop=5)
+    rest = m.train(
+        tmp_path,
+        DATA,
+        {"max_steps": 20, "batching_strategy": "balanced", "per_device_train_batch_size": 16},
+        resume=True,
+    )
+    assert (rest["step"], rest["last_rate"]) == (20, 0)
+    assert sorted(m.rows_of(first, rest)[:60]) == ALL
+
+
+@pytest.mark.parametrize("other", [DATA.select(range(50)), DATA.shuffle(seed=0)])
+def test_other_data_is_refused_unless_the_epoch_starts_afresh(other, tmp_path):
+    m.train(tmp_path, DATA, BUDGET, stop=4)
+    with pytest.raises(ValueError, match="ignore_data_skip"):
+        m.train(tmp_path, other, BUDGET, resume=True)
+    run = m.train(tmp_path, other, {**BUDGET, "ignore_data_skip": True}, resume=True)
+    assert Counter(m.rows_of(run)) == dict.fromkeys(other["row"], 2)
+    assert run["last_rate"] == 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text[:100], "cut or damaged"),
+        (lambda text: text.replace('"batches": 4', '"batches": 5'), "edited"),
+        (lambda text: json.dumps({**json.loads(text), "format": 99}), "Upgrade"),
+    ],
+)
+def test_a_spoilt_state_file_gives_a_clear_error(spoil, message, tmp_path):
+    m.train(tmp_path, DATA, BUDGET, stop=4)
+    path = tmp_path / "checkpoint-4" / "sampler_state.json"
+    path.write_text(spoil(path.read_text()))
+    with pytest.raises(ValueError, match=message):
+        m.train(tmp_path, DATA, BUDGET, resume=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["trainer_state.json", "optimizer.pt", "model.safetensors", "rng_state.pth"]
+)
+def test_an_incomplete_checkpoint_is_passed_over_or_named(name, tmp_path):
+    options = {**BUDGET, "save_strategy": "steps", "save_steps": 2, "save_total_limit": 2}
+    whole = m.train(tmp_path / "whole", DATA, options, model=DROPOUT)
+    m.train(tmp_path, DATA, options, stop=6, model=DROPOUT)
+    path = tmp_path / "checkpoint-6" / name
+    path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(ValueError, match=f"checkpoint-6 is incomplete .{name}"):
+        m.train(tmp_path, DATA, options, resume=str(path.parent), model=DROPOUT)
+    with pytest.warns(UserWarning, match="checkpoint-6 is incomplete.*checkpoint-4"):
+        resumed = m.train(tmp_path, DATA, options, resume=True, model=DROPOUT)
+    assert (resumed["weights"] == whole["weights"]).all()
+
+
+@pytest.mark.parametrize("stop", [3, 5, 7])
+def test_a_stock_checkpoint_goes_on_with_the_rows_not_reached(stop, tmp_path):
+    options = {
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "data_seed": 5,
+    }
+    stock = on_ranks(2, m.train, tmp_path, DATA, options, None, stop, m.llama, Stock)
+    ours = m.train(tmp_path, DATA, {**BUDGET, "learning_rate": 5e-5}, resume=True)
+    rows = m.rows_of(*stock, ours)
+    assert sorted(rows[:60]) == sorted(rows[60:]) == ALL
+    assert (ours["rates"][stop], ours["last_rate"]) == (pytest.approx(5e-5 * (1 - stop / 10)), 0)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "rows", "why"),
+    [("group_by_length", 60, "group_by_length"), ("random", 40, "40 rows")],
+)
+def test_a_stock_order_that_cannot_be_rebuilt_says_so(strategy, rows, why, tmp_path):
+    m.train(tmp_path, DATA, {"train_sampling_strategy": strategy}, stop=3, kind=Stock)
+    with pytest.raises(ValueError, match=f"can't be rebuilt.*{why}.*ignore_data_skip"):
+        m.train(tmp_path, DATA.select(range(rows)), BUDGET, resume=True)
+
+
+class Terminated(m.RecordingTrainer):
+    """Rank 1 alone gets SIGTERM, in the middle of a step."""
+
+    def training_step(self, *args, **kwargs):
+        if (self.state.global_step, self._substep, self.args.process_index) == (2, 1, 1):
+            (manager,) = [
+                c.jit_manager for c in self.callback_handler.callbacks if hasattr(c, "jit_manager")
+            ]
+            manager.kill_wait = 0
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not manager.is_checkpoint_requested:
+                time.sleep(0.01)
+        return super().training_step(*args, **kwargs)
+
+
+def test_the_checkpoint_on_sigterm_resumes_exactly(tmp_path):
+    options = {
+        **BUDGET,
+        "gradient_accumulation_steps": 2,
+        "enable_jit_checkpoint": True,
+        "save_on_each_node": True,
+    }
+    whole = on_ranks(2, m.train, tmp_path / "whole", DATA, options, None, None, DROPOUT)
+    first = on_ranks(2, m.train, tmp_path, DATA, options, None, None, DROPOUT, Terminated)
+    rest = on_ranks(2, m.train, tmp_path, DATA, options, True, None, DROPOUT)
+    assert first[0]["step"] == 3
+    assert (rest[0]["weights"] == whole[0]["weights"]).all()
+
+
+class SavesMidStep(m.RecordingTrainer):
+    def training_step(self, model, *args, **kwargs):
+        if (self.state.global_step, self._substep) == (2, 1):
+            self._save_checkpoint(model, None)
+        return super().training_step(model, *args, **kwargs)
+
+
+def test_a_checkpoint_from_the_middle_of_a_step_runs_that_step_again(tmp_path):
+    options = {**BUDGET, "gradient_accumulation_steps": 2}
+    whole = m.train(tmp_path, DATA, options, model=DROPOUT, kind=SavesMidStep)
+    assert (
+        m.train(tmp_path, DATA, options, resume=True, model=DROPOUT)["weights"] == whole["weights"]
+    ).all()
+
+
+class Cramped(tf.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        if input_ids.numel() > 100:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return super().forward(input_ids, attention_mask, labels=labels)
+
+
+CRAMPED = partial(m.llama, Cramped)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"max_tokens_per_batch": 400},
+        {},
+        {"batching_strategy": "balanced", "per_device_train_batch_size": 4},
+    ],
+)
+def test_auto_find_batch_size_goes_on_and_resumes(sizes, tmp_path):
+    options = {
+        **sizes,
+        "num_train_epochs": 2,
+        "auto_find_batch_size": True,
+        "save_strategy": "steps",
+        "save_steps": 3,
+    }
+    with pytest.warns(UserWarning, match="Out of memory. Going on with"):
+        whole = m.train(tmp_path, DATA, options, model=CRAMPED)
+    assert (whole["step"], whole["last_rate"]) == (whole["max_steps"], 0)
+    # A failed step's first batches reached a gradient that was thrown away.
+    accumulation = Counter(step for step, _ in whole["seen"])[whole["step"] - 1]
+    assert accumulation > 1
+    resumed = m.train(
+        tmp_path / "new", DATA, options, resume=str(tmp_path / "checkpoint-3"), model=CRAMPED
+    )
+    assert (resumed["weights"] == whole["weights"]).all()
+    assert sorted(m.rows_of(whole)[-60:]) == ALL
+
+
+class Tally(m.RecordingTrainer):
+    """Runs out of memory once, late, and forgets the rows of the step that failed."""
+
+    failed = False
+
+    def compute_loss(self, *args, **kwargs):
+        if (self.state.global_step, self._substep, self.failed) == (2, 1, False):
+            self.failed, self.seen[:] = True, [entry for entry in self.seen if entry[0] < 2]
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return super().compute_loss(*args, **kwargs)
+
+
+def test_running_out_of_memory_mid_epoch_loses_and_doubles_no_row(tmp_path):
+    options = {**BUDGET, "gradient_accumulation_steps": 2, "auto_find_batch_size": True}
+    with pytest.warns(UserWarning, match="max_tokens_per_batch=60, gradient_accumulation_steps=4"):
+        rows = m.rows_of(m.train(tmp_path, DATA, options, kind=Tally))
+    assert sorted(rows[:60]) == sorted(rows[60:]) == ALL
+
+
+def test_on_several_ranks_the_error_names_the_batch_and_the_way_on(tmp_path):
+    options = {"max_tokens_per_batch": 400, "auto_find_batch_size": True}
+    for error in errors_on_ranks(2, m.train, tmp_path, DATA, options, None, None, CRAMPED):
+        assert " rows × " in error
+        assert (
+            "Lowering max_tokens_per_batch and resuming from the last checkpoint is safe" in error
+        )

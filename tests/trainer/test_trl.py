@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+
+from hf_samplers import SortishArgumentsMixin, SortishTrainerMixin
+
+from .. import models as m
+from ..ranks import on_ranks
+
+trl = pytest.importorskip("trl")
+
+
+class SFT(SortishTrainerMixin, trl.SFTTrainer):
+    pass
+
+
+class SFTConfig(SortishArgumentsMixin, trl.SFTConfig):
+    pass
+
+
+class DPO(SortishTrainerMixin, trl.DPOTrainer):
+    pass
+
+
+class DPOConfig(SortishArgumentsMixin, trl.DPOConfig):
+    pass
+
+
+def texts(seed):
+    return [
+        "".join(f" w{t}" for t in row) for row in m.tokens(m.uneven(13, high=20, seed=seed), seed)
+    ]
+
+
+def _step(folder, variant, ours):
+    """One step over all rows: in our batches, or in the stock trainer's single one."""
+    options = {**m.ONE_SGD_STEP, "bf16": False, "max_length": 30}
+    if ours:
+        options |= {"max_tokens_per_batch": 400, "gradient_accumulation_steps": 2}
+    else:
+        options |= {"per_device_train_batch_size": 13, "per_device_eval_batch_size": 13}
+    extra = {}
+    if variant == "dpo":
+        data = {"prompt": texts(0), "chosen": texts(1), "rejected": texts(2)}
+        kind, config = (DPO, DPOConfig) if ours else (trl.DPOTrainer, trl.DPOConfig)
+        extra["ref_model"] = m.llama(initializer_range=0.1)
+    else:
+        data = (
+            {"prompt": texts(0), "completion": texts(1)}
+            if variant == "completion-only"
+            else {"text": texts(0)}
+        )
+        kind, config = (SFT, SFTConfig) if ours else (trl.SFTTrainer, trl.SFTConfig)
+    if variant == "padding-free" and ours:
+        options |= {"padding_free": True, "max_length": None, "pad_to_multiple_of": 8}
+    if variant == "lora":
+        import peft
+
+        extra["peft_config"] = peft.LoraConfig(
+            target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"
+        )
+    data = Dataset.from_dict(data)
+    trainer = kind(
+        m.llama(),
+        args=m.arguments(folder, config, **options),
+        train_dataset=data,
+        eval_dataset=data,
+        processing_class=m.tokenizer(),
+        **extra,
+    )
+    before = m.weights_of(trainer.model)
+    if ours:
+        assert len(trainer.get_train_dataloader()) == 2
+        assert all(batch["input_ids"].numel() <= 400 for batch in trainer.get_train_dataloader())
+    torch.manual_seed(0)
+    trainer.train()
+    return m.weights_of(trainer.model) - before, trainer.evaluate()["eval_loss"]
+
+
+@pytest.mark.parametrize("variant", ["padded", "padding-free", "completion-only", "lora", "dpo"])
+def test_one_step_and_the_eval_loss_equal_those_of_one_big_batch(variant, tmp_path):
+    ((expected, expected_loss),) = on_ranks(1, _step, tmp_path, variant, False)
+    assert np.abs(expected).max() > 1e-4
+    for change, loss in on_ranks(2, _step, tmp_path, variant, True):
+        np.testing.assert_allclose(change, expected, atol=1e-5)
+        assert loss == pytest.approx(expected_loss, rel=1e-5)
+
+
+def test_the_config_keeps_its_parents_fields_and_defaults(tmp_path):
+    config = m.arguments(tmp_path, SFTConfig, bf16=False, max_tokens_per_batch=64, max_length=9)
+    assert (config.max_length, config.learning_rate) == (9, trl.SFTConfig.learning_rate)
