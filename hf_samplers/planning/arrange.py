@@ -1,6 +1,7 @@
 """From one set of rows to whole steps: cut, deal, and put the worst first."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from .cost import batch_costs
 from .plan import Batches
 from .settings import Settings
 from .table import Table
+
+# From the batches' costs and widths to a grid of steps, in running order.
+Dealer = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Pool:
@@ -65,24 +69,30 @@ class Pool:
             pool = Pool(self.table, self.settings, self.rows[:size], self.window)
         return pool
 
-    def arrange(self, steps: int, rng: np.random.RandomState, refine: bool = True) -> Batches:
-        """Exactly `steps` steps, with fillers if the rows are fewer than the batches."""
+    def arrange(
+        self,
+        steps: int,
+        rng: np.random.RandomState,
+        dealer: Dealer | None = None,
+        first: bool = True,
+    ) -> Batches:
+        """Exactly `steps` steps, with fillers if the rows are fewer than the batches.
+
+        A `dealer` replaces our own dealing. Steps that come `first` start with the worst batches.
+        """
         settings, per_step = self.settings, self.settings.batches_per_step
         rows, bounds = self._cut(min(steps * per_step, self.size), rng)
         row_widths = self.table.widths.take(rows, axis=0)
         costs, widths = batch_costs(row_widths, bounds, settings.cost)
         fillers = (0, steps * per_step - len(costs))
-        costs, widths = np.pad(costs, fillers), np.pad(widths, fillers)
-        sizes = np.pad(np.diff(bounds), fillers)
+        costs, widths, sizes = (np.pad(x, fillers) for x in (costs, widths, np.diff(bounds)))
+        grid = np.arange(len(costs)).reshape(steps, per_step)
         if settings.shuffle:
-            grid = deal.shuffle_steps(
-                self._deal(costs, widths, sizes, rng, refine), widths, settings, rng
-            )
+            grid = dealer(costs, widths) if dealer else self._deal(grid, costs, widths, sizes, rng)
+        if settings.shuffle and first:
             row_costs = row_widths[:, 0] if row_widths.shape[1] == 1 else self.table.costs[rows]
             longest = np.searchsorted(bounds, np.argmax(row_costs), "right") - 1
             grid = deal.worst_first(grid, costs, int(longest))
-        else:
-            grid = np.arange(len(costs)).reshape(steps, per_step)
         if settings.shuffle or min(settings.num_replicas, settings.accumulation_steps) > 1:
             order = deal.onto_ranks(costs[grid], settings.num_replicas)
             grid = np.take_along_axis(grid, order, axis=1)
@@ -91,21 +101,23 @@ class Pool:
 
     def _deal(
         self,
+        in_order: np.ndarray,
         costs: np.ndarray,
         widths: np.ndarray,
         sizes: np.ndarray,
         rng: np.random.RandomState,
-        refine: bool,
     ) -> np.ndarray:
         settings, per_step = self.settings, self.settings.batches_per_step
         if self.window == 1:
-            return np.arange(len(costs)).reshape(-1, per_step)
-        if settings.cost == "sum":
-            return deal.by_cost(costs, per_step)
-        if settings.strategy == "sortish":
-            return deal.by_rounds(costs, settings)
-        grid = deal.by_strata(costs, widths, per_step, rng)
-        return deal.refine(grid, costs, sizes, rng) if refine else grid
+            grid = in_order
+        elif settings.cost == "sum":
+            grid = deal.by_cost(costs, per_step)
+        elif settings.strategy == "sortish":
+            grid = deal.by_rounds(costs, settings)
+        else:
+            grid = deal.by_strata(widths, per_step)[rng.permutation(len(in_order))]
+            grid = deal.refine(deal.of_like_cost(grid, costs), costs, sizes, rng)
+        return deal.shuffle_steps(grid, widths, settings, rng)
 
     def _cut(self, count: int, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
         alone = self.alone[np.argsort(-self.table.costs[self.alone], kind="stable")]

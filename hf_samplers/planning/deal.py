@@ -15,17 +15,25 @@ def _descending(batches: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return np.take_along_axis(batches, np.argsort(-keys[batches], kind="stable"), axis=-1)
 
 
+def _shuffled(lines: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
+    """Each line in an order of its own."""
+    order = np.argsort(rng.random_sample(lines.shape), kind="stable")
+    return np.take_along_axis(lines, order, axis=1)
+
+
 def by_cost(costs: np.ndarray, per_step: int) -> np.ndarray:
     """A step takes batches of like cost."""
     return np.argsort(-costs, kind="stable").reshape(-1, per_step)
 
 
-def by_strata(
-    costs: np.ndarray, widths: np.ndarray, per_step: int, rng: np.random.RandomState
-) -> np.ndarray:
-    """A step takes one batch from each length stratum, and those are of like cost."""
-    strata = np.argsort(-widths, kind="stable").reshape(per_step, -1)
-    strata = _descending(strata[:, rng.permutation(strata.shape[1])], costs)
+def by_strata(widths: np.ndarray, per_step: int) -> np.ndarray:
+    """A step takes one batch from each length stratum."""
+    return np.argsort(-widths, kind="stable").reshape(per_step, -1).T
+
+
+def of_like_cost(grid: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """Line the strata up by cost, so that the batches of a step take equally long."""
+    strata, per_step = _descending(grid.T, costs), grid.shape[1]
     grid = strata.T.copy()
     if per_step >= _POOLED_FROM:
         # Batches of a few long rows fill the budget unevenly. Pooling the longer half of the
@@ -94,11 +102,7 @@ def shuffle_steps(
         return grid[rng.permutation(len(grid))]
     by_length = np.argsort(-widths[grid].max(axis=1), kind="stable")
     places = np.arange(-(-len(grid) // STRATA_NEEDED) * STRATA_NEEDED).reshape(STRATA_NEEDED, -1)
-    for _ in range(2):  # within each stratum, then within each run of steps
-        places = np.take_along_axis(
-            places, np.argsort(rng.random_sample(places.shape), kind="stable"), axis=1
-        ).T
-    places = places.T.ravel()
+    places = _shuffled(_shuffled(places, rng).T, rng).ravel()
     return grid[by_length[places[places < len(grid)]]]
 
 
@@ -112,7 +116,9 @@ def worst_first(grid: np.ndarray, costs: np.ndarray, longest: int) -> np.ndarray
     def find(batch: int) -> tuple[int, int]:
         return divmod(int(np.argmax(grid == batch)), grid.shape[1])
 
-    costliest = longest if costs[longest] == costs.max() else int(np.argmax(costs))
+    # Of equally costly batches the last has the shortest rows, and so keeps the step mixed.
+    costliest = int(np.flatnonzero(costs == costs.max())[-1])
+    costliest = longest if costs[longest] == costs.max() else costliest
     step, place = find(costliest)
     grid[[0, step]] = grid[[step, 0]]
     source = find(longest)

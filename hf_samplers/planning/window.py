@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import seeds
+from . import deal, seeds
 from .arrange import Pool
-from .metrics import Usage
 from .plan import Batches
 from .settings import Settings
 from .table import Table
@@ -31,26 +30,44 @@ def plan_window(
     kept = pool.trimmed(steps)
     used = len(table) if last or kept.size == pool.size else int(table.kept[kept.size])
     rng = seeds.generator(settings.seed, seeds.STREAM, *reader, first_step)
-    plan = kept.arrange(steps, rng, refine=False)
-    if settings.shuffle and settings.num_replicas > 1:
-        plan = _in_step_with_other_ranks(plan, table, settings, reader[:2], first_step)
-    return plan, used
+
+    def dealer(costs: np.ndarray, widths: np.ndarray) -> np.ndarray:
+        grid = _deal_unseen(costs, widths, settings, reader, first_step)
+        return grid if settings.num_replicas > 1 else deal.shuffle_steps(grid, widths, alone, rng)
+
+    return kept.arrange(steps, rng, dealer, first=first_step == 0), used
 
 
-def _in_step_with_other_ranks(
-    plan: Batches, table: Table, settings: Settings, path: tuple[int, int], first_step: int
-) -> Batches:
-    """Order the steps so that all ranks, without talking, have their cheap steps together.
+def _deal_unseen(
+    costs: np.ndarray,
+    widths: np.ndarray,
+    settings: Settings,
+    reader: tuple[int, int, int],
+    first_step: int,
+) -> np.ndarray:
+    """Deal one rank's batches so that they suit the other ranks', without seeing those.
 
-    They share one random number per step, and each gives its costliest step the lowest.
+    All ranks draw the same random number for a step. Where they rank batches by cost with it,
+    they have their cheap ones together and none waits. Where they rank by length, each turns the
+    number by its own share of a circle, and the step gets all lengths.
     """
-    _, costs = Usage.by_batch(plan, table.lengths, settings)
-    loads = np.cumsum(costs.reshape(-1, plan.per_step), axis=1)[:, -1]
-    shared = np.random.PCG64(seeds.derive(settings.seed, seeds.STREAM, *path))
-    numbers = shared.advance(first_step).random_raw(len(loads))
-    if first_step == 0:
-        loads[0], numbers[0] = np.inf, 0  # the worst batches stay first
-    order = np.empty(len(loads), np.int64)
-    order[np.argsort(numbers, kind="stable")] = np.argsort(-loads, kind="stable")
-    grid = np.arange(len(plan)).reshape(len(loads), -1)[order].ravel()
-    return replace(plan, starts=plan.starts[grid], sizes=plan.sizes[grid])
+    epoch, worker, rank = reader
+    per_step = settings.accumulation_steps
+    strata = deal.by_strata(widths if settings.cost == "padded" else costs, per_step).T
+    shared = np.random.PCG64(seeds.derive(settings.seed, seeds.STREAM, epoch, worker))
+    numbers = shared.advance(2 * first_step).random_raw((strata.shape[1], 2)).T
+    turned = numbers[1] + np.uint64(2**64 * rank // settings.num_replicas)
+    # Under a budget it is the batches of few, long rows whose costs differ.
+    by_cost = (
+        per_step // 2
+        if (settings.strategy, settings.cost) == ("token_budget", "padded")
+        else per_step
+    )
+    grid = np.empty_like(strata)
+    for place, batches in enumerate(strata):
+        if place < by_cost:
+            batches = batches[np.argsort(-costs[batches], kind="stable")]
+        # Every other stratum runs backwards, which evens the steps out.
+        order = np.argsort(numbers[0] if place < by_cost else turned, kind="stable")
+        grid[place, order] = batches[:: -1 if place % 2 else 1]
+    return grid.T
