@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 from ..messages import logger
 from .columns import Chooser, from_shapes, not_a_length
 
-
 RowLength = Callable[[Any], Any]
 
 

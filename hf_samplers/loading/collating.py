@@ -30,7 +30,7 @@ def on_global_generators(collator: Collator) -> Collator:
         return collator
     unseeded: Any = copy.copy(collator)
     unseeded.seed = unseeded.generator = None
-    return unseeded  # type: ignore[no-any-return]
+    return unseeded
 
 
 def larger_than_planned(

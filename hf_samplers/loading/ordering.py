@@ -38,7 +38,8 @@ def _join(parts: list[Any], places: list[np.ndarray]) -> Any:
     widest = np.max([part.shape for part in parts], axis=0)[1:].tolist()
     joined = first.new_full((sum(map(len, places)), *widest), PADDING if first.is_signed() else 0)
     for part, where in zip(parts, places, strict=True):
-        joined[(torch.from_numpy(where), *map(slice, part.shape[1:]))] = part
+        corner = joined[(slice(None), *(slice(size) for size in part.shape[1:]))]
+        corner[torch.from_numpy(where)] = part
     return joined
 
 
@@ -48,7 +49,7 @@ def row_count(outputs: Any) -> int | None:
         values = outputs.values() if isinstance(outputs, Mapping) else outputs
         counts = {row_count(value) for value in values if value is not None}
         return counts.pop() if len(counts) == 1 else None
-    return len(outputs) if isinstance(outputs, list) or getattr(outputs, "ndim", 0) else None
+    return len(outputs) if isinstance(outputs, list) or getattr(outputs, "shape", None) else None
 
 
 def take_rows(outputs: Any, rows: slice) -> Any:

@@ -83,7 +83,7 @@ def _build(
     stream = dataset if sampler is None else sampler
     if not isinstance(stream, TokenBudgetStream):
         raise TypeError(
-            f"prepare_loader can't batch a {type(dataset).__name__} with a {type(sampler).__name__}. "
+            f"prepare_loader got a {type(dataset).__name__} and a {type(sampler).__name__}. "
             "Pass a data set and one of our batch samplers, or a TokenBudgetStream and none."
         )
     stream._bind(*layout, **_learnt(collator, stream._settings.pad_to_multiple_of, in_tokens=True))

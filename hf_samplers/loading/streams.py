@@ -188,7 +188,7 @@ class StreamLoader(Loader):
                     "Check its files and filters."
                 )
             if len(live) < group.size:
-                row, lengths = group.gather(item[1].filler if group.rank == live[0] else None)[
+                row, lengths = group.gather(item[1].filler if group.rank == live[0] else ())[
                     live[0]
                 ]
             if item is None:

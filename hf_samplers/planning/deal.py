@@ -102,8 +102,8 @@ def shuffle_steps(
         return grid[rng.permutation(len(grid))]
     by_length = np.argsort(-widths[grid].max(axis=1), kind="stable")
     places = np.arange(-(-len(grid) // STRATA_NEEDED) * STRATA_NEEDED).reshape(STRATA_NEEDED, -1)
-    places = _shuffled(_shuffled(places, rng).T, rng).ravel()
-    return grid[by_length[places[places < len(grid)]]]
+    order = _shuffled(_shuffled(places, rng).T, rng).ravel()
+    return grid[by_length[order[order < len(grid)]]]
 
 
 def worst_first(grid: np.ndarray, costs: np.ndarray, longest: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Plan(Protocol):
-    """Batches in dealing order: batch i is for rank `i % num_replicas`. An empty one is a filler."""
+    """Batch i is for rank `i % num_replicas`. An empty batch is a filler."""
 
     def __len__(self) -> int: ...
 

@@ -43,7 +43,7 @@ def steps_fit(widths: np.ndarray, alone: np.ndarray, settings: Settings) -> np.n
     if widths.shape[1] <= settings.batches_per_step:
         return np.ones(len(widths), bool)
     if settings.cost == "sum":
-        return (_pack(total(widths), alone, settings)[0] >= 0).all(axis=1)
+        return _pack(total(widths), alone, settings)[0].min(axis=1) >= 0
     sizes, _, _ = _SortedSteps(widths, alone, settings).fill(np.full(len(widths), np.inf))
     return sizes.sum(axis=1) == widths.shape[1]
 
@@ -91,7 +91,8 @@ class _SortedSteps:
         Returns each batch's size and rank, and the slowest rank's load. Rows may be left over.
         """
         settings, step = self.settings, self.step
-        sizes, ranks = [], []
+        sizes: list[np.ndarray] = []
+        ranks = []
         loads = np.zeros((len(step), settings.num_replicas))
         start = np.zeros(len(step), np.int64)
         for rounds_left in range(settings.accumulation_steps, 0, -1):

@@ -14,7 +14,7 @@ _BATCHES, _STEPS, _LINE_STEPS = 8, 30, 300
 
 def draw(lengths: np.ndarray, columns: list[str], outcomes: dict[str, Outcome]) -> Figure:
     figure = Figure(figsize=(13, 11), layout="constrained")
-    top, rest = figure.subfigures(2, 1, height_ratios=[1, 4])
+    top, rest = np.ravel(figure.subfigures(2, 1, height_ratios=[1, 4], squeeze=False))
     table = lengths.reshape(len(lengths), -1)
     _histogram(top.subplots(), table, columns)
     grid = rest.subplots(3, len(outcomes), sharey="row")
@@ -42,7 +42,7 @@ def _histogram(axes: Any, table: np.ndarray, columns: list[str]) -> None:
 
 
 def draw_batches(axes: Any, table: np.ndarray, outcome: Outcome) -> None:
-    """A few batches as rectangles of rows × longest row, spread from the widest to the narrowest."""
+    """A few batches as rectangles of rows × longest row, from the widest to the narrowest."""
     usage, left = outcome.usage, 0
     real = np.flatnonzero(usage.rows)
     by_width = real[

@@ -54,7 +54,7 @@ def page(
             ]
         )
     setting = (
-        f"One epoch on {layout.num_replicas} ranks × accumulation {layout.accumulation_steps}, "
+        f"One epoch at {layout.num_replicas} × {layout.accumulation_steps} (ranks × accumulation), "
         f"with a budget of {budget:,.15g} or {layout.batch_size:,} rows per batch:"
     )
     lines = "".join(f"    {name}={value!r},\n" for name, value in arguments.items())
@@ -85,11 +85,12 @@ def as_html(page: Page) -> str:
     def line(cells: list[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    parts = [
-        f"<p>{escape(part)}</p>"
-        if isinstance(part, str)
-        else f"<table>{line(part[0], 'th')}{''.join(line(cells, 'td') for cells in part[1:])}</table>"
-        for part in page.parts
-    ]
+    def block(part: str | list[list[str]]) -> str:
+        if isinstance(part, str):
+            return f"<p>{escape(part)}</p>"
+        body = "".join(line(cells, "td") for cells in part[1:])
+        return f"<table>{line(part[0], 'th')}{body}</table>"
+
+    content = "".join(map(block, page.parts)) + f"<pre>{escape(page.code)}</pre>"
     # The classes keep notebooks from reading dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}<pre>{escape(page.code)}</pre></div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'

@@ -106,7 +106,8 @@ def make_report(
         max_tokens = budget_for_steps(lengths, rows, random.usage.steps)
         peak = math.ceil(random.usage.costs.max())
         notes += [
-            f"To keep the {random.usage.steps:,} steps of batch size {rows.batch_size}: max_tokens_per_batch={max_tokens:.15g}.",
+            f"To keep the {random.usage.steps:,} steps of batch size {rows.batch_size}: "
+            f"max_tokens_per_batch={max_tokens:.15g}.",
             f"To keep its memory peak, in fewer steps: max_tokens_per_batch={peak}.",
         ]
     budgeted = replace(
@@ -115,7 +116,8 @@ def make_report(
     table = Table(lengths, budgeted)
     if len(table.oversize):
         notes.append(
-            f"{table.describe_oversize()}. Here each runs alone; truncating them would keep the budget."
+            f"{table.describe_oversize()}. Here each runs alone; "
+            "truncating them would keep the budget."
         )
     else:
         budgeted = replace(budgeted, oversize="error")
@@ -129,7 +131,7 @@ def make_report(
     if advice.mixes_poorly(table, budgeted, outcomes["token_budget"].usage.drift):
         suggested = advice.better_mixed(table, budgeted) or advice.as_balanced(rows, rows.most_rows)
         notes.append(
-            f"A step of {budgeted.batches_per_step} batch{'es' * (budgeted.batches_per_step > 1)} is too few to mix short and "
+            "A step has too few batches to mix short and "
             "long rows, which can raise the loss. The arguments below keep the step's size, with "
             "a smaller budget or batch size and more accumulation."
         )

@@ -191,7 +191,7 @@ class DistributedSortishSampler(_Sharded):
             self.rank :: self.num_replicas
         ]
         if len(mine):
-            longest = np.argmax(costs[mine])
+            longest = int(np.argmax(costs[mine]))
             mine[[0, longest]] = mine[[longest, 0]]
         full_runs = self.total_size // self.num_replicas // size
         later = mine[size : full_runs * size].reshape(-1, size)

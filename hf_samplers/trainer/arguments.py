@@ -147,7 +147,7 @@ class SortishArgumentsMixin:
         derived = accumulation_for(self, ranks)
         if self.gradient_accumulation_steps not in (1, derived):
             raise ValueError(
-                f"tokens_per_step={self.tokens_per_step:.15g} means an accumulation of {derived}, but "
+                f"tokens_per_step={self.tokens_per_step:.15g} means accumulation {derived}, but "
                 f"gradient_accumulation_steps={self.gradient_accumulation_steps}. Set only one."
             )
         self.gradient_accumulation_steps = derived

@@ -30,6 +30,8 @@ class _Result:
 
 
 class EvaluationMixin(LossMixin):
+    control: Any
+
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -48,7 +50,7 @@ class EvaluationMixin(LossMixin):
             prediction_loss_only = self.args.prediction_loss_only
         with borrowed(self.args.seed % 2**32, self.args.device):
             # On no batches, Trainer's loop just prepares the model.
-            nothing = (
+            nothing: Any = (
                 DataLoader(dataloader.dataset, batch_sampler=[])
                 if isinstance(dataloader, TableLoader)
                 else []
@@ -189,7 +191,7 @@ def _by_row(value: Any, batch: Delivery, loader: Loader) -> Any:
     if len(tensor) == 2 * rows and loader._columns == [PAIRS]:
         return tensor.unflatten(0, (2, rows)).transpose(0, 1)
     raise ValueError(
-        f"An output of shape {tuple(tensor.shape)} has no entry for each of the batch's {rows} rows, "
+        f"An output of shape {tuple(tensor.shape)} has no entry for each of {rows} rows, "
         "so it can't be put in row order. Leave it out with ignore_keys, or reshape it in "
         "preprocess_logits_for_metrics."
     )

@@ -166,10 +166,10 @@ class LoadersMixin(Trainer):
                 "The balanced strategy and weight_column need all rows at once, which a stream "
                 "can't give. Choose token_budget or sortish, or load the data set as a table."
             )
-        lengths, columns = np.zeros(1, np.int64), []
+        sample: Measured = (np.zeros(1, np.int64), [])
         if pad_multiple(self.data_collator) > 1 and (first := list(islice(dataset, 1))):
-            lengths, columns = ruler.rows(first)
-        settings = self._with_collator(settings, dataset, lengths, columns)
+            sample = ruler.rows(first)
+        settings = self._with_collator(settings, dataset, *sample)
         return TokenBudgetStream(
             dataset,
             settings.max_tokens,
@@ -197,9 +197,11 @@ class LoadersMixin(Trainer):
             if isinstance(self.eval_dataset, dict)
             else [self.eval_dataset]
         )
-        if not isinstance(dataset, Dataset) or dataset.format["type"] == "custom" or ruler.function:
-            if any(dataset is own for own in (self.train_dataset, *held)):
-                self._measured[id(dataset)] = (dataset, (lengths, columns))
+        slow = (
+            ruler.function or not isinstance(dataset, Dataset) or dataset.format["type"] == "custom"
+        )
+        if slow and any(dataset is own for own in (self.train_dataset, *held)):
+            self._measured[id(dataset)] = (dataset, (lengths, columns))
         return lengths, columns
 
     def _weights(self, dataset: Any) -> np.ndarray | None:

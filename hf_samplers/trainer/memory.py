@@ -28,7 +28,9 @@ class MemoryMixin(ResumingMixin):
 
     def _set_sizes(self, sizes: dict[str, Any]) -> None:
         self._asked_sizes = self._asked_sizes or self._sizes()
-        vars(self.args).update({name: size for name, size in sizes.items() if size is not None})
+        for name, size in sizes.items():
+            if size is not None:
+                setattr(self.args, name, size)
 
     def _asked_budget(self) -> float | None:
         return self._asked_sizes[0] if self._asked_sizes else super()._asked_budget()
@@ -66,14 +68,16 @@ class MemoryMixin(ResumingMixin):
                 "repeated. Raise gradient_accumulation_steps to keep the step's size."
             )
             if not isinstance(self._loader, TableLoader):
-                remedy = f"Lower {size}. A stream then has to start its pass afresh (ignore_data_skip=True)."
+                remedy = (
+                    f"Lower {size}, and start the stream's pass afresh (ignore_data_skip=True)."
+                )
             elif len(lengths) == 1:
                 remedy = (
                     'That is a single row: truncate it, or set max_row_length with oversize="drop".'
                 )
             raise _BatchTooLargeError(
-                f"Rank {self.args.process_index} ran out of memory on a batch of {len(lengths)} rows "
-                f"× {longest}. {remedy}"
+                f"Rank {self.args.process_index} ran out of memory on a batch of "
+                f"{len(lengths)} rows × {longest}. {remedy}"
             ) from error
 
     def _begin_step(self) -> None:

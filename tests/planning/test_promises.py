@@ -232,10 +232,13 @@ PLANS = """
 import hashlib, numpy as np, hf_samplers as h
 rng, digest = np.random.RandomState(0), hashlib.sha256()
 whole = rng.randint(1, 60, 6000) * rng.randint(1, 30, 6000)
+kinds = {h.TokenBudgetBatchSampler: 9000, h.SortishBatchSampler: 10, h.BalancedBatchSampler: 10}
+variants = [{"cost": "sum"}, {"sort_window": 500}, {"weights": whole}, {"quadratic_length": 9000}]
 for lengths in (whole, whole / 7, np.stack([whole, whole[::-1]], 1)):
-    for options in ({}, {"cost": "sum"}, {"sort_window": 500}, {"weights": whole}, {"quadratic_length": 9000}):
-        for kind, size in ((h.TokenBudgetBatchSampler, 9000), (h.SortishBatchSampler, 10), (h.BalancedBatchSampler, 10)):
-            digest.update(str(list(kind(lengths, size, num_replicas=4, accumulation_steps=2, **options))).encode())
+    for options in ({}, *variants):
+        for kind, size in kinds.items():
+            sampler = kind(lengths, size, num_replicas=4, accumulation_steps=2, **options)
+            digest.update(str(list(sampler)).encode())
 print(digest.hexdigest())
 """
 

@@ -53,7 +53,8 @@ def test_the_options_parse_from_flags_json_and_yaml(tmp_path):
         "sample_with_replacement": False,
         "use_cpu": True,
     }
-    flags = "--max_tokens_per_batch 512 --length_columns a b --length_scales 0.5 1 --oversize drop --sample_with_replacement false --use_cpu"
+    flags = "--max_tokens_per_batch 512 --length_columns a b --length_scales 0.5 1"
+    flags += " --oversize drop --sample_with_replacement false --use_cpu"
     (tmp_path / "a.json").write_text(json.dumps(values))
     (tmp_path / "a.yaml").write_text(
         "\n".join(f"{key}: {json.dumps(value)}" for key, value in values.items())

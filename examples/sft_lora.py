@@ -1,0 +1,41 @@
+"""TRL's supervised fine-tuning with LoRA. Needs `pip install trl peft`.
+
+    accelerate launch examples/sft_lora.py --data data.jsonl --output_dir out \
+        --max_tokens_per_batch 2048 --gradient_accumulation_steps 4
+
+Each line has `text`, or `prompt` and `completion`, or `messages`.
+"""
+
+from dataclasses import dataclass
+
+from datasets import load_dataset
+from peft import LoraConfig
+from transformers import HfArgumentParser
+from trl import SFTConfig, SFTTrainer
+
+from hf_samplers import SortishArgumentsMixin, SortishTrainerMixin
+
+
+class MyConfig(SortishArgumentsMixin, SFTConfig):
+    pass
+
+
+class MyTrainer(SortishTrainerMixin, SFTTrainer):
+    pass
+
+
+@dataclass
+class Options:
+    data: str
+    model: str = "distilbert/distilgpt2"
+
+
+options, args = HfArgumentParser([Options, MyConfig]).parse_args_into_dataclasses()
+trainer = MyTrainer(
+    model=options.model,
+    args=args,
+    train_dataset=load_dataset("json", data_files=options.data, split="train"),
+    peft_config=LoraConfig(task_type="CAUSAL_LM", r=8),
+)
+trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+trainer.save_model()
