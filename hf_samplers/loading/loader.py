@@ -68,7 +68,7 @@ class Loader(DataLoader[Any], DataLoaderStateMixin):
             )
         super().__init__(dataset, **kwargs)
         self.gradient_state = GradientState()
-        self._group = group
+        self._group, self._options = group, kwargs
         self._loss_unit = self._checked_unit(loss_unit)
         self._columns: list[str] = []  # that the lengths came from
         self._step: list[Delivery] = []
@@ -108,6 +108,10 @@ class Loader(DataLoader[Any], DataLoaderStateMixin):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass yield the rows still due."""
+        raise NotImplementedError
+
+    def _twin(self) -> "Loader":
+        """A loader of the same batches, with a position of its own."""
         raise NotImplementedError
 
     def _facts(self) -> dict[str, Any]:

@@ -150,6 +150,9 @@ class StreamLoader(Loader):
             self._marks = [[Mark.from_dict(mark) for mark in marks] for marks in content["marks"]]
             self._turns = list(content["turns"])
 
+    def _twin(self) -> "StreamLoader":
+        return StreamLoader(self._group, self.dataset, **self._options)
+
     def _facts(self) -> dict[str, Any]:
         shuffling = {"the stream's shuffle seeds": shuffle_seeds(self.dataset.dataset)}
         return {**self.dataset._layout(self._readers), **shuffling}
@@ -188,9 +191,8 @@ class StreamLoader(Loader):
                     "Check its files and filters."
                 )
             if len(live) < group.size:
-                row, lengths = group.gather(item[1].filler if group.rank == live[0] else ())[
-                    live[0]
-                ]
+                spare: Any = item[1].filler if group.rank == live[0] else None
+                row, lengths = group.gather(spare)[live[0]]
             if item is None:
                 size = self._settings.accumulation_steps
                 with borrowed(self._settings.seed):

@@ -1,5 +1,6 @@
 """The loader for a data set that is read by row number."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -122,6 +123,12 @@ class TableLoader(Loader):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._cursor.load_state_dict(state, self._settings.num_replicas)
+
+    def _twin(self) -> "TableLoader":
+        sampler = copy.copy(self.batch_sampler)
+        sampler._cursor = Cursor(self._cursor.planner, self.epoch)
+        options: dict[str, Any] = {**self._options, "batch_sampler": sampler}
+        return TableLoader(self._group, self.dataset, **options)
 
     def _facts(self) -> dict[str, Any]:
         planner = self._cursor.planner

@@ -58,15 +58,16 @@ def page(
         f"with a budget of {budget:,.15g} or {layout.batch_size:,} rows per batch:"
     )
     lines = "".join(f"    {name}={value!r},\n" for name, value in arguments.items())
-    parts = [
+    parts: list[str | list[list[str]]] = [
         f"{len(lengths):,} rows",
         distribution,
         setting,
         strategies,
         "\n".join(_LEGEND),
         *notes,
+        "Training arguments:",
     ]
-    return Page([*parts, "Training arguments:"], f"SortishTrainingArguments(\n{lines})")
+    return Page(parts, f"SortishTrainingArguments(\n{lines})")
 
 
 def as_text(page: Page) -> str:

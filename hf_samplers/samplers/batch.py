@@ -205,6 +205,9 @@ class _PreparedLoaderHook:
 
     def set_epoch(self, epoch: int) -> None:
         owner, ranks = self.owner, job.data_parallel_size()
+        if not job.under_accelerate():  # other frameworks look for the same attribute
+            owner.set_epoch(epoch)
+            return
         if owner._loaded is not None:
             raise ValueError(_USE_PREPARE_LOADER)
         if (

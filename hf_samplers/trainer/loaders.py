@@ -36,6 +36,8 @@ _POSITIONAL = ("strategy", "max_tokens", "batch_size")
 
 
 class LoadersMixin(Trainer):
+    _starting = False
+
     def __init__(self, *args: Any, length_function: RowLength | None = None, **kwargs: Any) -> None:
         self._length_function = length_function
         self._measured: dict[int, tuple[Any, Measured]] = {}
@@ -49,9 +51,10 @@ class LoadersMixin(Trainer):
     def get_train_dataloader(self) -> Loader:
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
-        # Outside of train() one rank may ask alone, so there is no collective then.
-        if not self.is_in_train:
+        # Only train()'s own call comes from all ranks. One rank may ask alone at other times.
+        if not self._starting:
             return self._build_train_loader()
+        self._starting = False
         return self._group.agree(self._build_train_loader, lambda loader: loader._facts())
 
     def _build_train_loader(self) -> Loader:

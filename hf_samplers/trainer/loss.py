@@ -122,6 +122,8 @@ class LossMixin(LoadersMixin):
     def training_step(
         self, model: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
+        if not self.is_in_train:
+            return super().training_step(model, inputs, num_items_in_batch)
         batch = self._loader._step[self._substep]
         if self._scales_itself() and not batch.is_filler:
             with self._uneven_gathers(batch):

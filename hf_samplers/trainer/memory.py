@@ -120,7 +120,7 @@ class MemoryMixin(ResumingMixin):
         warnings.warn(f"Out of memory. Going on with {advice.spelled(sizes)}.", stacklevel=2)
         self._use(self.get_train_dataloader())
         self._loader.load_state_dict(self._position)
-        self.callback_handler.train_dataloader = self._loader
+        self._show_loader_to_callbacks()
         self.state.max_steps = self._lay_out(self.state.global_step)
         self._pace_scheduler()
         for callback in self.callback_handler.callbacks:

@@ -118,10 +118,15 @@ class ResumingMixin(EvaluationMixin):
             max_steps = self._schedule.length(self.args.num_train_epochs)
         given = self.lr_scheduler
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
+        self._show_loader_to_callbacks()
         self._can_pace = isinstance(self.lr_scheduler, LambdaLR) and self.lr_scheduler is not given
         self._paced = False
         self._pace_scheduler()
         return prepared
+
+    def _show_loader_to_callbacks(self) -> None:
+        """A callback that takes a batch to look at must not move the run's position."""
+        self.callback_handler.train_dataloader = self._loader._twin()
 
     def _pace_scheduler(self) -> None:
         unchanged = self._schedule.pace == 1 and self._schedule.place == self._schedule.step

@@ -42,10 +42,11 @@ class SortishTrainerMixin(MemoryMixin):
             self._group.agree(self._check_eval_sets, lambda _: {})
         self.pop_callback(StepTracker)
         self.callback_handler.callbacks.insert(0, StepTracker(self))
+        self._starting = True
         try:
             return super().train(self._checkpoint and str(self._checkpoint), *args, **kwargs)
         finally:
-            self.is_in_train = False
+            self.is_in_train = self._starting = False
 
     def _set_accumulation(self, steps: int) -> None:
         self.args.gradient_accumulation_steps = steps

@@ -5,7 +5,10 @@ import os
 import numpy as np
 import pytest
 import torch
-from datasets import Dataset
+from accelerate import ParallelismConfig
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer
+from transformers.distributed import DistributedConfig
 
 from hf_samplers import SortishTrainer
 
@@ -32,23 +35,44 @@ def test_a_groups_members_get_the_same_batches_also_after_a_resume(tmp_path):
     np.testing.assert_allclose(rest[0]["weights"], plain[0]["weights"], atol=1e-5)
 
 
-def _one_step_on_gpus(folder, options):
-    os.environ.pop("ACCELERATE_TORCH_DEVICE")
-    data = Dataset.from_dict({name: DATA[name][:20] for name in ("input_ids", "labels")})
-    args = m.arguments(
-        folder,
-        **m.ONE_SGD_STEP,
-        use_cpu=False,
-        max_tokens_per_batch=10**4,
-        gradient_accumulation_steps=2,
-        **options,
+def _loss_after_one_step(folder, model, collate=m.collate, **options):
+    """The trainer's evaluation loss, and the loss after a step on one big batch."""
+    data = DATA.select(range(20)).remove_columns("row")
+    sizes = {"max_tokens_per_batch": 10**4, "gradient_accumulation_steps": 2}
+    trainer = SortishTrainer(
+        model, m.arguments(folder, **m.ONE_SGD_STEP, **sizes, **options), collate, data, data
     )
-    trainer = SortishTrainer(m.llama(), args, m.collate, data, data)
     trainer.train()
     oracle, batch = m.llama(), m.collate(list(data))
     oracle(**batch).loss.backward()
     torch.optim.SGD(oracle.parameters(), 1.0).step()
     return trainer.evaluate()["eval_loss"], oracle(**batch).loss.item()
+
+
+def _sharded(folder):
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, distributed_config=DistributedConfig(fsdp_size=2)
+    )
+    assert all(isinstance(weight, DTensor) for weight in model.parameters())
+    return _loss_after_one_step(folder, model)
+
+
+@pytest.mark.skipif(
+    not hasattr(Trainer, "_defer_fsdp_gradient_reduction"), reason="needs a newer Trainer"
+)
+def test_fsdp2_on_cpu_ranks_equals_one_big_batch(tmp_path):
+    m.llama().save_pretrained(tmp_path)
+    for loss, expected in on_ranks(2, _sharded, tmp_path):
+        assert loss == pytest.approx(expected, rel=1e-6)
+
+
+def _one_step_on_gpus(folder, options):
+    os.environ.pop("ACCELERATE_TORCH_DEVICE")
+    if "parallelism_config" in options:
+        options["parallelism_config"] = ParallelismConfig(**options["parallelism_config"])
+    # Context parallelism cuts each row into twice as many pieces as it has ranks.
+    collator = DataCollatorForSeq2Seq(m.tokenizer(), pad_to_multiple_of=4)
+    return _loss_after_one_step(folder, m.llama(), collator, use_cpu=False, **options)
 
 
 ZERO = {"zero_optimization": {"stage": 2}, "zero_allow_untested_optimizer": True} | dict.fromkeys(
@@ -59,8 +83,6 @@ ZERO = {"zero_optimization": {"stage": 2}, "zero_allow_untested_optimizer": True
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("setup", ["ddp", "fsdp", "deepspeed", "context"])
 def test_one_step_on_gpus_equals_one_big_batch(setup, tmp_path):
-    from accelerate import ParallelismConfig
-
     if setup == "deepspeed":
         pytest.importorskip("deepspeed")
     fsdp = {"fsdp": True, "fsdp_config": {"version": 2}}
@@ -68,7 +90,7 @@ def test_one_step_on_gpus_equals_one_big_batch(setup, tmp_path):
         "ddp": {"dataloader_pin_memory": True},
         "fsdp": fsdp,
         "deepspeed": {"deepspeed": ZERO},
-        "context": {**fsdp, "parallelism_config": ParallelismConfig(cp_size=2)},
+        "context": {**fsdp, "parallelism_config": {"cp_size": 2}},
     }
     for loss, expected in on_ranks(2, _one_step_on_gpus, tmp_path, options[setup]):
         assert loss == pytest.approx(expected, rel=1e-3)

@@ -325,3 +325,18 @@ def test_on_several_ranks_the_error_names_the_batch_and_the_way_on(tmp_path):
         assert (
             "Lowering max_tokens_per_batch and resuming from the last checkpoint is safe" in error
         )
+
+
+class Peeking(m.RecordingTrainer):
+    def log(self, *args, **kwargs):
+        next(iter(self.callback_handler.train_dataloader))
+        if self.is_world_process_zero():
+            next(iter(self.get_train_dataloader()))
+        super().log(*args, **kwargs)
+
+
+def test_looking_at_a_batch_during_training_moves_nothing(tmp_path):
+    options = {**BUDGET, "logging_steps": 1}
+    plain = on_ranks(2, m.train, tmp_path, DATA, options)
+    peeking = on_ranks(2, m.train, tmp_path, DATA, options, None, None, m.llama, Peeking)
+    assert m.rows_of(*peeking) == m.rows_of(*plain)
