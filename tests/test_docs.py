@@ -1,0 +1,81 @@
+"""The manual's snippets and notebooks run, and its references match the code."""
+
+import ast
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import hf_samplers
+from hf_samplers.report.cli import main
+from hf_samplers.samplers.batch import PlannedBatchSampler
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+TEXT = {name: path.read_text() for name, path in PAGES.items()}
+SNIPPETS = {
+    f"{name} {number}": code
+    for name, text in TEXT.items()
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.S))
+}
+
+
+@pytest.mark.parametrize("name", SNIPPETS)
+def test_snippets_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "assert " in SNIPPETS[name]
+    exec(SNIPPETS[name], {"__name__": __name__})
+
+
+def test_the_option_reference_matches_the_code():
+    documented = dict(
+        re.findall(
+            r"^\| `(\w+)` \| `([^`]+)` \|", TEXT["options.md"].split("## Trainer's")[0], re.M
+        )
+    )
+    fields = dataclasses.fields(hf_samplers.SortishArgumentsMixin)
+    assert documented == {field.name: repr(field.default) for field in fields}
+    for name, parameter in inspect.signature(PlannedBatchSampler).parameters.items():
+        assert parameter.kind != parameter.KEYWORD_ONLY or f"`{name}`" in TEXT["options.md"]
+
+
+def test_every_public_name_and_flag_is_in_the_manual(capsys):
+    for name in hf_samplers.__all__:
+        assert getattr(hf_samplers, name).__doc__
+        assert any(name in text for text in TEXT.values()), name
+    with pytest.raises(SystemExit):
+        main(["report", "--help"])
+    flags = set(re.findall(r"--[a-z-]+[a-z]", capsys.readouterr().out)) - {"--help"}
+    assert flags == set(re.findall(r"`(--[a-z-]+)`", TEXT["report.md"]))
+
+
+def test_the_listed_messages_exist():
+    trees = [ast.parse(path.read_text()) for path in ROOT.glob("hf_samplers/**/*.py")]
+    strings = "\n".join(
+        str(n.value) for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant)
+    )
+    listed = re.findall(r"^\| `([^`]+)`", TEXT["errors.md"], re.M)
+    assert listed
+    assert [message for message in listed if message not in strings] == []
+
+
+def test_links_lead_somewhere():
+    for name, text in TEXT.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
+            path = PAGES[name].parent / target
+            assert path.exists(), (name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run(path, tmp_path):
+    import nbformat
+    from nbclient import NotebookClient
+
+    notebook = nbformat.read(path, 4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
