@@ -2,8 +2,8 @@
 
     python benchmarks/classification.py banking77.jsonl.gz
 
-The file has `text`, `label` and `split` (train or test). Both trainers take the same steps, and
-predict with the same largest batch.
+The file has `text`, `label` and `split` (train or test). SortishTrainer gets the arguments that
+the report suggests for the same batch size, and both predict with the same largest batch.
 """
 
 import argparse

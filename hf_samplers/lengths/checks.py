@@ -1,5 +1,6 @@
 """What makes an array of lengths fit to plan with."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +28,8 @@ def checked(values: Any) -> np.ndarray:
             "The lengths are lists of unequal size. Pass a number for each row, or a data set."
         ) from error
     if array.dtype == object and not any(isinstance(value, str) for value in array.flat):
-        array = array.astype(np.float64)  # None becomes NaN
+        with contextlib.suppress(ValueError, TypeError):
+            array = array.astype(np.float64)  # None becomes NaN
     if array.dtype.kind not in "iuf":
         raise TypeError(
             f"Lengths must be numbers, not values like {array.ravel()[:1].tolist()}. "

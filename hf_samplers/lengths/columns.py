@@ -33,7 +33,7 @@ def first_of(candidates: Sequence[str], present: Sequence[str]) -> list[str]:
     raise MissingColumnError(
         f"Found no length column {' or '.join(map(repr, dict.fromkeys(candidates)))}. The columns "
         f"are {list(present)}. Tokenise the data set first, or name a column of numbers or lists "
-        "(length_columns in the training arguments)."
+        "(length_columns in the training arguments), or give the trainer a length_function."
     )
 
 

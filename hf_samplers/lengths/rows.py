@@ -17,7 +17,7 @@ RowLength = Callable[[Any], Any]
 def with_progress(rows: int) -> Iterable[int]:
     logger.info(
         "Measuring %d rows one by one. To avoid this, store their lengths in a 'length' column "
-        "of a datasets.Dataset, or pass the lengths to the sampler.",
+        "of a datasets.Dataset.",
         rows,
     )
     return tqdm(range(rows), desc="Measuring lengths", unit="row", leave=False)

@@ -55,7 +55,7 @@ def stack(columns: list[np.ndarray]) -> np.ndarray:
 def check_one_split(source: Any) -> None:
     if is_a(source, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise TypeError(
-            f"This is a {type(source).__name__} with the splits {list(source)}. "
+            f"This {type(source).__name__} has the splits {list(source)}. "
             'Pass one split, such as dataset["train"].'
         )
 
@@ -98,6 +98,8 @@ def _measure(source: Any, choose: Chooser) -> tuple[Any, list[str]]:
     if is_a(source, "torch.utils.data", "ConcatDataset") and _is_tabular(source):
         parts = [_measure(part, choose) for part in source.datasets if len(part)]
         return np.concatenate([lengths for lengths, _ in parts]), parts[0][1]
+    if is_a(source, "pandas", "DataFrame") and source.to_numpy().dtype == object:
+        raise TypeError("Convert this DataFrame with datasets.Dataset.from_pandas first.")
     if is_a(source, "torch", "Tensor"):
         tensor = source.detach().cpu()
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy(), []

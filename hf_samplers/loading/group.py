@@ -1,5 +1,6 @@
 """The data-parallel ranks, and the few collectives between them."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -77,6 +78,12 @@ def raise_from_any(reports: list[Any]) -> None:
 
 def check_setup(accelerator: Accelerator) -> None:
     """Refuse the Accelerate set-ups under which the promises can't be kept."""
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    if launched > 1 and accelerator.num_processes == 1:
+        raise ValueError(
+            f"{launched} processes were launched, but Accelerate runs each as if it were alone, so "
+            "all would train on every row. On CPUs, set use_cpu=True, or Accelerator(cpu=True)."
+        )
     for option in ("split_batches", "dispatch_batches"):
         if getattr(accelerator, option):
             raise ValueError(

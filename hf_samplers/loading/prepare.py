@@ -84,7 +84,8 @@ def _build(
     if not isinstance(stream, TokenBudgetStream):
         raise TypeError(
             f"prepare_loader got a {type(dataset).__name__} and a {type(sampler).__name__}. "
-            "Pass a data set and one of our batch samplers, or a TokenBudgetStream and none."
+            "A table needs one of our batch samplers, as in prepare_loader(accelerator, dataset, "
+            "TokenBudgetBatchSampler(dataset, max_tokens)). A stream needs none."
         )
     stream._bind(*layout, **_learnt(collator, stream._settings.pad_to_multiple_of, in_tokens=True))
     return StreamLoader(group, stream, loss_unit, **kwargs)

@@ -146,9 +146,8 @@ class TableLoader(Loader):
         if cursor.finished and not cursor.resumed:
             cursor.set_epoch(cursor.epoch + 1)  # the loop left after the last batch
         cursor.rewind()
-        mid_epoch = cursor.resumed and (cursor.done or cursor.past)
         cursor.resumed = False
-        return cursor.done // self._settings.num_replicas if mid_epoch else None
+        return cursor.done // self._settings.num_replicas if cursor.done or cursor.past else None
 
     def _steps(self) -> Iterator[list[Delivery]]:
         self._plan, self._done = self._cursor.plan, self._cursor.done

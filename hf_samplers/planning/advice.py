@@ -11,6 +11,7 @@ from .table import Table
 
 _UNEVEN_LENGTHS = 0.3  # standard deviation ÷ mean
 _NOTABLE_DRIFT = 0.1
+_LEAST_STEPS_KEPT = 0.85
 
 
 def mixes_poorly(table: Table, settings: Settings, drift: float) -> bool:
@@ -31,9 +32,14 @@ def better_mixed(table: Table, settings: Settings) -> Settings | None:
     budget = budget // 1 if table.lengths.dtype.kind == "i" else budget
     oversize = settings.oversize
     if budget < longest_cost(table):
-        if oversize == "drop" or budget < np.median(table.costs):
+        # A row that runs alone needs no more memory than before, but it makes its step larger.
+        costs = table.costs[table.kept]
+        before, after = (
+            (1 / np.maximum(limit // costs, 1)).sum() for limit in (settings.budget, budget)
+        )
+        if oversize == "drop" or after / factor < _LEAST_STEPS_KEPT * before:
             return None
-        oversize = "alone"  # such a row needs no more memory than it did before
+        oversize = "alone"
     accumulation = settings.accumulation_steps * factor
     return replace(settings, max_tokens=budget, accumulation_steps=accumulation, oversize=oversize)
 
@@ -47,7 +53,7 @@ def as_balanced(settings: Settings, batch_size: int) -> Settings:
         accumulation_steps=settings.accumulation_steps,
     )
     factor = math.ceil(STRATA_NEEDED / balanced.batches_per_step)
-    return with_fewer_rows(balanced, batch_size // factor) or balanced
+    return with_fewer_rows(balanced, max(1, batch_size // factor)) or balanced
 
 
 def with_fewer_rows(settings: Settings, most: int) -> Settings | None:

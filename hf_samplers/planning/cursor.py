@@ -32,7 +32,8 @@ class Cursor:
     def _open(self, epoch: int) -> None:
         self.epoch = epoch
         self.done = 0
-        self.resumed = False  # whether the next pass goes on from a loaded position
+        self.start = 0  # the loaded position
+        self.resumed = False  # whether no pass has begun there yet
         self.past: tuple[Segment, ...] = ()
         self.past_share = 0.0  # of the epoch's rows, those that `past` took
         self.changes: list[str] = []  # how the loaded state's settings differ from ours
@@ -67,12 +68,12 @@ class Cursor:
             self._open(int(epoch))
 
     def rewind(self) -> None:
-        """Prepare a pass: from the loaded position if there is one, else from the start."""
-        if self.resumed:
-            return
-        if self.past or (self._plan is not None and not len(self._plan)):
-            self._open(self.epoch)
-        self.done = 0
+        """Prepare a pass. It begins at the loaded position until one pass has run to the end."""
+        if self.finished and not self.resumed:
+            if self.past:
+                self._open(self.epoch)
+            self.start = 0
+        self.done = self.start
 
     def advance(self, plan: Plan, done: int) -> None:
         # An iterator left over from another epoch must not move this one.
@@ -156,6 +157,6 @@ class Cursor:
             plan = plan_under(ours)
         self._open(epoch)
         self._plan, self.past, self.resumed = plan, tuple(past), True
-        self.done = last.batches if keeps_plan else 0
+        self.done = self.start = last.batches if keeps_plan else 0
         self.past_share = 0.0 if due is None else 1 - len(due) / all_rows
         self.changes = last.settings.differences(ours)

@@ -56,9 +56,8 @@ class Planner:
     def fingerprint(self) -> str:
         """Stands for the lengths and the weights, whatever their data type."""
         digest = hashlib.sha256(str(self.table.lengths.shape).encode())
-        for array in (self.table.lengths, self.weights):
-            for start in range(0, 0 if array is None else len(array), 1 << 16):
-                assert array is not None
+        for array in [self.table.lengths] + ([] if self.weights is None else [self.weights]):
+            for start in range(0, len(array), 1 << 16):
                 digest.update(array[start : start + (1 << 16)].astype("<f8", order="C").data)
         return digest.hexdigest()[:32]
 
@@ -99,9 +98,8 @@ class Planner:
         trials = min(max(100_000 // self.draw.copies, 2), 24) if varies else 1
         counts, steps = [], []
         for trial in range(trials):
-            for pool in self._pools(
-                self._rng(seeds.PILOT, trial) if varies else self._rng(seeds.DRAW, 0, 0)
-            ):
+            rng = self._rng(seeds.PILOT, trial) if varies else self._rng(seeds.DRAW, 0, 0)
+            for pool in self._pools(rng):
                 counts.append(pool.fewest)
                 steps.append(pool.whole_steps())
         if settings.drop_last:

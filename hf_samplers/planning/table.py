@@ -9,6 +9,13 @@ from .classes import Classes, classify
 from .settings import Settings
 
 
+class OversizeError(ValueError):
+    @property
+    def finding(self) -> str:
+        """The message without its remedy."""
+        return str(self).split(". Raise")[0]
+
+
 class Table:
     """Depends on neither the ranks nor the epoch. Raises for oversize rows if asked to."""
 
@@ -19,7 +26,7 @@ class Table:
         self.costs = cost.total(self.widths)
         self.oversize = self._oversize()
         if len(self.oversize) and settings.oversize == "error":
-            raise ValueError(
+            raise OversizeError(
                 f"{self.describe_oversize()}. Raise the limit, truncate the rows, or set oversize "
                 'to "drop" (leave them out) or "alone" (run each in a batch of its own).'
             )

@@ -64,22 +64,26 @@ def at_random(lengths: np.ndarray, settings: Settings) -> Outcome:
 
 
 def budget_for_steps(lengths: np.ndarray, settings: Settings, steps: int) -> float:
-    """About the smallest budget that holds every row and takes no more than `steps` steps."""
+    """About the smallest budget that takes at most `steps` steps, longer rows running alone."""
     costs = lengths.reshape(len(lengths), -1).sum(axis=1)
-    unit = 1 if lengths.dtype.kind == "i" else 0.01
+    parts = 1 if lengths.dtype.kind == "i" else 100  # the budget is whole tokens, or hundredths
 
-    def fits(units: int) -> bool:
-        trial = replace(settings, strategy="token_budget", batch_size=None, max_tokens=units * unit)
+    def fits(budget: int) -> bool:
+        trial = replace(
+            settings,
+            strategy="token_budget",
+            batch_size=None,
+            max_tokens=budget / parts,
+            oversize="alone",
+        )
         return planner_for(lengths, trial).steps <= steps
 
-    low = math.ceil(
-        max(costs.max(), costs.sum() / (steps * settings.batches_per_step), unit) / unit
-    )
-    low += low * unit < costs.max()
-    high, stride = low, max(1, low // 32)
+    even = costs.sum(dtype=float) / (steps * settings.batches_per_step)
+    low = high = max(1, math.ceil(even * parts))
+    stride = max(1, low // 32)
     while not fits(high):
         low, high, stride = high + 1, high + stride, stride * 2
     while high - low > high // 1000:
         middle = (low + high) // 2
         low, high = (low, middle) if fits(middle) else (middle + 1, high)
-    return high * unit if unit == 1 else math.ceil(high * unit * 100) / 100
+    return high / parts

@@ -152,11 +152,11 @@ def length_table(
     """The length columns alone, and the text columns that were tokenised to make them."""
     names = _choose(table, columns, tokenizer is not None)
     texts = [name for name in names if _is_text(table[name]) and not _is_numbers(table[name])]
-    if texts and tokenizer is None:
+    if texts and tokenizer is None and texts[0].strip().casefold() not in DEFAULT_COLUMNS:
         raise ValueError(
             f"The column {texts[0]!r} holds text, not lengths. Pass --tokenizer to measure it."
         )
-    if texts:
+    if texts and tokenizer is not None:
         return Dataset(pa.table({"length": _token_counts(table.select(names), tokenizer)})), names
     parsed = {
         name: spreadsheets.parse_numbers(table[name], name, decimal)

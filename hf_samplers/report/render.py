@@ -1,5 +1,6 @@
 """A report as text and as HTML. Column names come from users' files, and stay text in both."""
 
+import shlex
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -36,8 +37,9 @@ def page(
     for name, column in zip(columns or ["length"] * table.shape[1], table.T, strict=True):
         least, median, most_of, nearly_all, most = np.percentile(column, [0, 50, 90, 99, 100])
         numbers = (least, median, column.mean(), most_of, nearly_all, most)
-        shown = name if name.isprintable() else ascii(name)
-        distribution.append([shown, *(f"{number:,.1f}".removesuffix(".0") for number in numbers)])
+        distribution.append(
+            [_shown(name), *(f"{number:,.1f}".removesuffix(".0") for number in numbers)]
+        )
     strategies = [
         ["strategy", "useful share", "speed-up (estimate)", "steps", "drift", "repeat", "peak"]
     ]
@@ -65,9 +67,21 @@ def page(
         strategies,
         "\n".join(_LEGEND),
         *notes,
+        f"As flags: {_flags(arguments)}",
         "Training arguments:",
     ]
     return Page(parts, f"SortishTrainingArguments(\n{lines})")
+
+
+def _flags(arguments: dict[str, Any]) -> str:
+    words = []
+    for name, value in arguments.items():
+        words += [f"--{name}", *map(_shown, value if isinstance(value, list) else [str(value)])]
+    return shlex.join(words)
+
+
+def _shown(name: str) -> str:
+    return name if name.isprintable() else ascii(name)
 
 
 def as_text(page: Page) -> str:
@@ -77,9 +91,8 @@ def as_text(page: Page) -> str:
             "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in table
         )
 
-    return "\n\n".join(
-        [*(part if isinstance(part, str) else aligned(part) for part in page.parts), page.code]
-    )
+    parts = [part if isinstance(part, str) else aligned(part) for part in page.parts]
+    return "\n\n".join([*parts, page.code])
 
 
 def as_html(page: Page) -> str:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _NUMBER = r"^[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?$"
+_NAME = r"(?!(nan|na|null|none|inf|infinity)$)[^\W\d][\w ()]*"
 _HEAD_BYTES, _HEAD_ROWS = 1 << 20, 200
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -49,6 +50,12 @@ def _width(record: list[str]) -> int:
     return max((place + 1 for place, cell in enumerate(record) if cell.strip()), default=0)
 
 
+def _is_title_over(title: list[str], header: list[str], rows_apart: int) -> bool:
+    """Or is `title` the header, and `header` a first row of bad numbers, to be reported?"""
+    named = all(re.fullmatch(_NAME, cell.strip(), re.IGNORECASE) for cell in header)
+    return named and (rows_apart > 1 or " " in title[0].strip())
+
+
 def _header(records: list[list[str]]) -> tuple[int, int]:
     """The row that the table starts at, below any titles, and the table's number of columns."""
     widths = Counter(width for width in map(_width, records) if width)
@@ -59,9 +66,8 @@ def _header(records: list[list[str]]) -> tuple[int, int]:
     for above, row in zip(full[:8], full[1:], strict=False):
         if any(map(_is_number, records[above])):
             break
-        if any(map(_is_number, records[row])) and all(
-            _is_number(c) or not c.strip() for c in records[row]
-        ):
+        numbers_follow = all(_is_number(cell) or not cell.strip() for cell in records[row])
+        if numbers_follow and _is_title_over(records[start], records[above], above - start):
             start = above
     return start, _width(records[start])
 

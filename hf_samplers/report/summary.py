@@ -102,40 +102,59 @@ def make_report(
         accumulation_steps=accumulation_steps,
     )
     random, notes = at_random(lengths, rows), []
-    if max_tokens is None:
-        max_tokens = budget_for_steps(lengths, rows, random.usage.steps)
-        peak = math.ceil(random.usage.costs.max())
-        notes += [
-            f"To keep the {random.usage.steps:,} steps of batch size {rows.batch_size}: "
-            f"max_tokens_per_batch={max_tokens:.15g}.",
-            f"To keep its memory peak, in fewer steps: max_tokens_per_batch={peak}.",
-        ]
-    budgeted = replace(
-        rows, strategy="token_budget", batch_size=None, max_tokens=max_tokens, oversize="alone"
+    budget = (
+        budget_for_steps(lengths, rows, random.usage.steps) if max_tokens is None else max_tokens
     )
-    table = Table(lengths, budgeted)
-    if len(table.oversize):
-        notes.append(
-            f"{table.describe_oversize()}. Here each runs alone; "
-            "truncating them would keep the budget."
-        )
-    else:
-        budgeted = replace(budgeted, oversize="error")
+    budgeted = _with_budget(lengths, rows, budget)
     outcomes = {
         "random": random,
         "token_budget": planned(lengths, budgeted),
         "sortish": planned(lengths, rows),
         "balanced": planned(lengths, replace(rows, strategy="balanced")),
     }
-    suggested = budgeted
-    if advice.mixes_poorly(table, budgeted, outcomes["token_budget"].usage.drift):
-        suggested = advice.better_mixed(table, budgeted) or advice.as_balanced(rows, rows.most_rows)
-        notes.append(
-            "A step has too few batches to mix short and "
-            "long rows, which can raise the loss. The arguments below keep the step's size, with "
-            "a smaller budget or batch size and more accumulation."
-        )
+    if max_tokens is None:
+        notes += [
+            f"To stay nearest to the {random.usage.steps:,} steps of batch size {rows.batch_size}: "
+            f"max_tokens_per_batch={budget:.15g}.",
+            "To keep its memory peak, in fewer steps: "
+            f"max_tokens_per_batch={math.ceil(random.usage.costs.max())}.",
+        ]
+    suggested, more_notes = _suggest(lengths, outcomes["token_budget"])
     arguments = advice.as_arguments(suggested)
     if names and (len(names) > 1 or names[0] not in DEFAULT_COLUMNS):
         arguments["length_columns"] = names
-    return Report(lengths, names, budgeted.budget, notes, arguments, outcomes)
+    return Report(lengths, names, budgeted.budget, notes + more_notes, arguments, outcomes)
+
+
+def _with_budget(lengths: np.ndarray, rows: Settings, budget: float) -> Settings:
+    settings = replace(
+        rows, strategy="token_budget", batch_size=None, max_tokens=budget, oversize="alone"
+    )
+    return (
+        settings if len(Table(lengths, settings).oversize) else replace(settings, oversize="error")
+    )
+
+
+def _suggest(lengths: np.ndarray, budgeted: Outcome) -> tuple[Settings, list[str]]:
+    """The settings to train with, and what the user should know about them."""
+    settings, notes = budgeted.settings, []
+    table = Table(lengths, settings)
+    if settings.batches_per_step == 1:
+        notes.append("balanced equals random here: a step of one batch can't be split.")
+    if advice.mixes_poorly(table, settings, budgeted.usage.drift):
+        batch_size = max(1, round(len(lengths) / len(budgeted.plan)))
+        settings = advice.better_mixed(table, settings) or advice.as_balanced(settings, batch_size)
+        usage, table = planned(lengths, settings).usage, Table(lengths, settings)
+        remedy = "a smaller budget and more accumulation" if settings.max_tokens else "random steps"
+        notes.append(
+            "A step has too few batches to mix short and long rows, which can raise the loss. So "
+            f"the arguments below use {remedy}: {usage.steps:,} steps, useful share "
+            f"{usage.useful_share:.1%}, drift {usage.drift:.0%}, and a costliest batch of "
+            f"{usage.costs.max():,.0f}."
+        )
+    if len(table.oversize):
+        notes.append(
+            f"{table.describe_oversize()}. With oversize='alone' each is a batch by itself. "
+            "Truncating them would keep the budget."
+        )
+    return settings, notes

@@ -4,10 +4,10 @@ Trainer writes `trainer_state.json` last, and we make it wait until every rank h
 own files. So a folder is whole when that file is, and the files listed before it are there.
 """
 
-import json
 import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
@@ -33,16 +33,24 @@ def write_manifest(folder: Path) -> None:
     write_json(folder / MANIFEST_FILE, sizes)
 
 
+def _content(path: Path) -> dict[str, Any] | None:
+    try:
+        content = read_json(path)
+    except (OSError, ValueError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
 def flaw(folder: Path) -> str | None:
     """Why the checkpoint is incomplete, if it is."""
     if (folder / _SENTINEL).exists():
         return f"it holds {_SENTINEL}"
-    try:
-        json.loads((folder / TRAINER_STATE_NAME).read_bytes())
-    except (OSError, ValueError):
+    if _content(folder / TRAINER_STATE_NAME) is None:
         return f"{TRAINER_STATE_NAME} is missing or cut"
-    manifest = folder / MANIFEST_FILE
-    for name, size in (read_json(manifest) if manifest.exists() else {}).items():
+    sizes = _content(folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).exists() else {}
+    if sizes is None:
+        return f"{MANIFEST_FILE} is cut"
+    for name, size in sizes.items():
         if not (folder / name).exists():
             return f"{name} is missing"
         # JSON files may be edited by hand, and ours are checked as they are read.

@@ -21,8 +21,10 @@ from ..loading.tables import TableLoader
 from ..loading.units import unwrapped
 from ..planning.advice import longest_cost
 from ..planning.settings import Settings
+from ..planning.table import OversizeError
 from ..samplers.batch import PlannedBatchSampler
 from ..samplers.stream import TokenBudgetStream
+from ..samplers.stream_source import from_datasets
 from .arguments import option, training_settings
 from .measuring import PAIRS, ruler_for
 
@@ -98,7 +100,13 @@ class LoadersMixin(Trainer):
         return loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Loader:
-        return self._build_loader(test_dataset, self._eval_settings(), training=False)
+        try:
+            return self._build_loader(test_dataset, self._eval_settings(), training=False)
+        except OversizeError as error:
+            raise ValueError(
+                f"In the evaluation set, {error.finding}. Raise eval_max_tokens_per_batch or "
+                'max_row_length, truncate the rows, or set oversize="alone".'
+            ) from None
 
     def _eval_settings(self) -> Settings:
         training = training_settings(self.args)
@@ -170,7 +178,9 @@ class LoadersMixin(Trainer):
                 "can't give. Choose token_budget or sortish, or load the data set as a table."
             )
         sample: Measured = (np.zeros(1, np.int64), [])
-        if pad_multiple(self.data_collator) > 1 and (first := list(islice(dataset, 1))):
+        # Another kind of source might not give a row again once it has been looked at.
+        rounds = pad_multiple(self.data_collator) > 1 and from_datasets(dataset)
+        if rounds and (first := list(islice(dataset, 1))):
             sample = ruler.rows(first)
         settings = self._with_collator(settings, dataset, *sample)
         return TokenBudgetStream(
@@ -192,8 +202,8 @@ class LoadersMixin(Trainer):
         empty = np.flatnonzero(lengths.reshape(len(lengths), -1)[:, 0] == 0)
         if len(empty):
             raise ValueError(
-                f"{len(empty)} rows have length 0, the first being row {empty[0]}. Grouped by "
-                "length they would make an empty batch. Filter them out."
+                f"{len(empty)} of {len(lengths)} rows have length 0, first of all row {empty[0]}. "
+                "Grouped by length they would make an empty batch. Filter them out."
             )
         held = (
             self.eval_dataset.values()
@@ -235,7 +245,8 @@ class LoadersMixin(Trainer):
             )
         if multiple > 1 and columns == [PAIRS]:
             multiple *= 2
-        if multiple > 1 and type(unwrapped(self.model)[0]).__name__.endswith("MultipleChoice"):
+        has_choices = type(unwrapped(self.model)[0]).__name__.endswith("MultipleChoice")
+        if multiple > 1 and has_choices and (from_datasets(dataset) or not is_stream(dataset)):
             multiple *= len(next(iter(dataset))["input_ids"])
         return replace(settings, pad_to_multiple_of=multiple)
 

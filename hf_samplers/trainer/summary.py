@@ -15,7 +15,7 @@ _SAMPLE_ROWS = 200_000
 
 def announce(loader: Loader, quiet: bool) -> None:
     settings = loader._settings
-    layout = f"{settings.num_replicas} ranks × accumulation {settings.accumulation_steps}"
+    layout = f"ranks × accumulation: {settings.num_replicas} × {settings.accumulation_steps}"
     if not isinstance(loader, TableLoader):
         if not quiet:
             logger.info(

@@ -32,7 +32,9 @@ class SortishTrainerMixin(MemoryMixin):
         check_one_split(self.train_dataset)
         if is_stream(self.train_dataset) and self.args.max_steps <= 0:
             raise ValueError("A stream's number of steps is unknown, so set max_steps.")
-        self._checkpoint, self._meter, self._unit = None, Meter(), None
+        self._checkpoint, self._meter = None, Meter()
+        if self.model_init is not None:
+            self._unit = None  # the new model may have another head
         if resume_from_checkpoint:
             self._checkpoint = checkpoints.choose(resume_from_checkpoint, self.args.output_dir)
         if option(self.args, "tokens_per_step") is not None:

@@ -227,7 +227,9 @@ def test_the_position_is_what_the_loop_received_even_inside_a_step(tmp_path):
         accelerator.save_state(tmp_path)
     resumed = loader_for(accelerator)
     resumed.load_state_dict(json.loads((tmp_path / "sampler_state.json").read_text()))
-    assert (resumed.step, len(resumed), list(resumed)) == (1, len(whole), whole[3:])
+    assert (resumed.step, len(resumed)) == (1, len(whole))
+    assert next(iter(resumed)) == whole[3]
+    assert list(resumed) == whole[3:], "a look at one batch must not lose the position"
 
 
 def test_what_prepare_loader_refuses(tmp_path):

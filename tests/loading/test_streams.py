@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections import Counter
 from itertools import islice
 
@@ -66,6 +67,7 @@ def _passes(data, workers, state=None, stop=None, accumulation=2):
     )
     if state:
         loader.load_state_dict(json.loads(state))
+        next(iter(loader), None)  # a look at one batch must not lose the position
     READ.clear()
     seen = []
     for batch in loader:
@@ -308,3 +310,28 @@ def test_a_streams_step_equals_one_big_batch(tmp_path):
 def test_what_needs_a_table_is_refused(options, tmp_path):
     with pytest.raises(ValueError, match="table"):
         m.train(tmp_path, source(20), {"max_steps": 1, **options})
+
+
+class Shuffling(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return map(row_at, torch.randperm(300).tolist())
+
+
+def _seeded_by_rank(*args):
+    torch.manual_seed(int(os.environ["RANK"]))
+    return _passes(Shuffling(), 0, *args)
+
+
+@pytest.mark.filterwarnings("ignore:Replaying")
+def test_a_source_that_shuffles_with_the_global_generator_splits_and_resumes():
+    first = on_ranks(2, _seeded_by_rank, None, 16)
+    rest = on_ranks(2, _seeded_by_rank, first[0][1])
+    assert sorted(flat(flat(seen for seen, _, _ in first + rest))) == list(range(300))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_pinned_batches_arrive_on_the_device():
+    options = {"max_tokens": 200, "collate_fn": m.collate, "pin_memory": True, "num_workers": 2}
+    batches = list(prepare_loader(Accelerator(), source(300, 3), **options))
+    assert all(batch["row"].is_cuda for batch in batches)
+    assert sorted(flat(batch["row"].tolist() for batch in batches)) == list(range(300))

@@ -103,6 +103,9 @@ def test_a_name_that_is_no_file_goes_to_the_hub(monkeypatch, capsys):
         ("a.csv", "length\n", [], "empty"),
         ("a.csv", "length\n5\n6\nabc\n7\n", [], "row 3 of the column 'length' holds 'abc'"),
         ("a.csv", "id,length\n1,5\n2,\n3,7\n", [], "row 2 of the column 'length'"),
+        ("a.csv", "clip length\nNaN\n5\n6\n", [], "row 1 of the column 'clip length' holds 'NaN'"),
+        ("a.csv", "length\nabout five\n5\n6\n", [], "holds 'about five'"),
+        ("a.csv", "length\n1 200\n2 400\n", [], "holds '1 200'"),
         ("a.csv", "length\n5\n-6\n", [], "length -6"),
         ("a.csv", "id;length\n1;5\n2;1.234\n", [], "--decimal"),
         ("a.csv", "id,length\na,5\nb,6\nTotal,11\n", [], "totals"),
@@ -174,3 +177,19 @@ def test_column_names_stay_text():
     assert "\x1b" not in str(report)
     printed = str(report).split("Training arguments:")[1]
     assert eval(printed, {"SortishTrainingArguments": dict})["length_columns"] == [name]
+
+
+@pytest.mark.parametrize("sizes", [{"batch_size": 8}, {"batch_size": 2}, {"max_tokens": 1024}])
+def test_the_suggestion_keeps_the_steps_on_a_long_tail(sizes, tmp_path):
+    lengths = np.minimum(np.random.RandomState(0).lognormal(5.4, 0.8, 2000).astype(int) + 1, 1024)
+    lengths[0] = 9000 if "batch_size" in sizes else 1024
+    report = make_report(lengths, **sizes)
+    args = m.arguments(tmp_path, **report.arguments)
+    loader = SortishTrainer(
+        m.llama(),
+        args,
+        train_dataset=datasets.Dataset.from_dict({"length": lengths, "labels": lengths}),
+    ).get_train_dataloader()
+    wanted = report.to_dict()["random" if "batch_size" in sizes else "token_budget"]["steps"]
+    assert args.gradient_accumulation_steps > 1
+    assert len(loader) / args.gradient_accumulation_steps == pytest.approx(wanted, rel=0.2)

@@ -227,6 +227,8 @@ def test_a_dict_of_sets_early_stopping_the_best_model_and_a_resume(tmp_path):
 def test_an_oversize_evaluation_row_stops_the_run_before_it_starts(tmp_path):
     args = m.arguments(tmp_path, max_tokens_per_batch=50, eval_strategy="epoch")
     trainer = SortishTrainer(m.llama(), args, m.collate, m.text_rows([5, 9]), LONG)
-    with pytest.raises(ValueError, match="of 64 rows exceed"):
+    with pytest.raises(
+        ValueError, match="evaluation set.*of 64 rows exceed.*eval_max_tokens_per_batch"
+    ):
         trainer.train()
     assert trainer.state.global_step == 0

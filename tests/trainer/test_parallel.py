@@ -1,6 +1,7 @@
 """Sharded models, and ranks that share their batches."""
 
 import os
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -78,6 +79,17 @@ def _one_step_on_gpus(folder, options):
 ZERO = {"zero_optimization": {"stage": 2}, "zero_allow_untested_optimizer": True} | dict.fromkeys(
     ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
 )
+
+
+def _zero_on_cpus(folder):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    return _loss_after_one_step(folder, m.llama(), deepspeed=ZERO)
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
+def test_deepspeed_on_cpu_ranks_equals_one_big_batch(tmp_path):
+    for loss, expected in on_ranks(2, _zero_on_cpus, tmp_path):
+        assert loss == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

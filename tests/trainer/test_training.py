@@ -319,3 +319,10 @@ def test_tokens_per_step_trains_alike_on_any_number_of_ranks(budget, tmp_path):
         assert 280 < max(loads.values()) <= 400
     if budget == 100:
         np.testing.assert_allclose(alone["weights"], pair[0]["weights"], atol=1e-5)
+
+
+def test_processes_that_do_not_know_of_each_other_are_refused(tmp_path, monkeypatch):
+    trainer = trainer_for(tmp_path)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="as if it were alone.*use_cpu=True"):
+        trainer.train()

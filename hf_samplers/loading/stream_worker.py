@@ -1,0 +1,88 @@
+"""What runs in each worker of a stream's loader: read windows, and collate whole steps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ..planning import seeds
+from ..samplers.rng import GlobalGenerators, borrowed
+from ..samplers.stream import TokenBudgetStream
+from ..samplers.stream_reader import Mark, Window
+from ..samplers.stream_source import Part, from_datasets
+from .collating import Collator
+
+
+@dataclass(frozen=True, eq=False)
+class Notes:
+    """What the main process needs to know of a step."""
+
+    worker: int
+    mark: Mark  # before the step
+    ids: list[np.ndarray]
+    lengths: list[np.ndarray]
+    columns: list[str]
+    filler: tuple[Any, np.ndarray]  # a short row and its lengths, for ranks that have run dry
+
+
+class Step(NamedTuple):
+    """A named tuple, because pinning memory looks inside one and keeps its type."""
+
+    inputs: list[Any]
+    notes: Notes
+
+
+@dataclass(frozen=True, eq=False)
+class StepReader(IterableDataset[Step | None]):
+    stream: TokenBudgetStream
+    collate: Collator
+    epoch: int
+    marks: list[Mark]  # by worker
+    turn: int  # the worker whose step comes first
+
+    def __iter__(self) -> Iterator[Step | None]:
+        info = get_worker_info()
+        worker = info.id if info else 0
+        if worker < self.turn:
+            yield None  # a DataLoader always asks worker 0 first
+        part, windows = self.stream._read(self.epoch, self.marks[worker])
+        size = self.stream._settings.accumulation_steps
+        # Readers of the same rows must draw alike, or a source that shuffles would overlap.
+        path = (self.epoch, part.group, worker if from_datasets(part.dataset) else 0)
+        for window in _apart(windows, seeds.derive(self.stream._settings.seed, seeds.DRAW, *path)):
+            done = window.mark.done
+            for end in range(done - done % size + size, len(window.plan) + 1, size):
+                yield self._step(part, worker, window, range(max(done, end - size), end))
+
+    def _step(self, part: Part, worker: int, window: Window, indices: range) -> Step:
+        settings, table = self.stream._settings, window.table
+        path = (self.epoch * settings.shuffle, self.stream._rank or 0, worker, window.mark.start)
+        # Row numbers sort by reader first, and then by place in the source.
+        first_id = ((part.group * len(self.marks) + worker) << 40) + part.offset
+        inputs, ids, lengths = [], [], []
+        for index in indices:
+            rows = window.plan.batch(index).astype(np.int64)
+            filled = rows.tolist() or [table.filler]
+            with borrowed(seeds.derive(settings.seed, seeds.COLLATE, *path, index)):
+                inputs.append(self.collate([window.rows[row] for row in filled]))
+            ids.append(first_id + (window.mark.start + rows) * part.stride)
+            lengths.append(table.lengths[filled])
+        mark = replace(window.mark, done=indices.start)
+        filler = (window.rows[table.filler], table.lengths[[table.filler]])
+        return Step(inputs, Notes(worker, mark, ids, lengths, self.stream._columns, filler))
+
+
+def _apart(windows: Iterator[Window], seed: int) -> Iterator[Window]:
+    """Let the source draw from global generators of its own, which a replay finds again."""
+    with borrowed(seed):
+        own = GlobalGenerators.capture()
+    while True:
+        with borrowed():
+            own.restore()
+            window = next(windows, None)
+            own = GlobalGenerators.capture()
+        if window is None:
+            return
+        yield window
