@@ -59,7 +59,7 @@ class CheckpointDataLoader(DataLoader[Any]):
             self.load_state_dict(checkpoint)
 
     def __iter__(self) -> Any:
-        self._received = self.sampler._start if self.sampler._resumed else 0
+        self._received = len(self.sampler.data_source) - len(self.sampler)
         return self._counted(super().__iter__())
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:

@@ -19,7 +19,8 @@ class IndexSampler(Sampler[int]):
         self.seed = whole("seed", seed, least=0)
         self.epoch = 0
         self._yielded = 0
-        self._resumed = False
+        self._start = 0  # a loaded position, where passes begin until one has run to the end
+        self._resumed = False  # whether no pass has begun there yet
 
     def _order(self) -> np.ndarray:
         """This rank's rows for the current epoch."""
@@ -32,12 +33,14 @@ class IndexSampler(Sampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch`. The current epoch keeps a loaded position."""
         if whole("epoch", epoch, least=0) != self.epoch:
-            self.epoch, self._yielded, self._resumed = int(epoch), 0, False
+            self.epoch, self._yielded, self._start, self._resumed = int(epoch), 0, 0, False
 
     def __iter__(self) -> Iterator[int]:
-        if not self._resumed:
-            self._yielded = 0
-        return self._rows(self._order(), self._yielded)
+        order = self._order()
+        if self._yielded >= len(order) and not self._resumed:
+            self._start = 0
+        self._yielded = self._start
+        return self._rows(order, self._start)
 
     def _rows(self, order: np.ndarray, start: int) -> Iterator[int]:
         self._resumed = False
@@ -61,5 +64,8 @@ class IndexSampler(Sampler[int]):
                 f"{self._identity()}. Resume with the same data and settings, or use a batch "
                 "sampler, which can change them."
             )
-        self.seed, self.epoch, self._yielded = content["seed"], content["epoch"], content["yielded"]
-        self._resumed = True
+        self.seed, self.epoch = content["seed"], content["epoch"]
+        self._go_to(content["yielded"])
+
+    def _go_to(self, place: int) -> None:
+        self._yielded, self._start, self._resumed = place, place, True

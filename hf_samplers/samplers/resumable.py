@@ -18,7 +18,6 @@ class _Resumable(IndexSampler):
         super().__init__(seed)
         self.data_source = data_source
         self._given: np.ndarray | None = None  # this epoch's order, if a checkpoint spelt it out
-        self._start = 0
         if checkpoint is not None:
             self.load_state_dict(checkpoint)
 
@@ -38,13 +37,9 @@ class _Resumable(IndexSampler):
         rows = len(self.data_source if self._given is None else self._given)
         return rows - self._start if self._resumed or self._yielded < rows else rows
 
-    def __iter__(self) -> Any:
-        self._start *= self._resumed
-        return super().__iter__()
-
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
-            self._given, self._start = None, 0
+            self._given = None
         super().set_epoch(epoch)
 
     def _identity(self) -> dict[str, Any]:
@@ -64,7 +59,6 @@ class _Resumable(IndexSampler):
         else:
             super().load_state_dict(state)
             self._given = None if state["order"] is None else np.array(state["order"])
-        self._start = self._yielded
 
     def _load_usual(self, checkpoint: Mapping[str, Any]) -> None:
         if missing := [key for key in _USUAL_KEYS if key not in checkpoint]:
@@ -78,8 +72,8 @@ class _Resumable(IndexSampler):
                 f"set's {len(self.data_source)}. Resume with the same data, or set it to None."
             )
         size, index = whole("batch_size", checkpoint["batch_size"]), checkpoint["batch_idx"]
-        self._yielded = min(size * whole("batch_idx", index, least=0), len(order))
-        self._given, self._resumed = order.astype(np.int64), True
+        self._go_to(min(size * whole("batch_idx", index, least=0), len(order)))
+        self._given = order.astype(np.int64)
 
 
 class RandomSampler(_Resumable):

@@ -79,8 +79,9 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         self._splits_workers = source_splits_workers
         # The epoch, and whether a worker's copy has run. Persistent workers see only shared memory.
         self._shared = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
-        self._mark, self._mark_epoch, self._resumed = Mark(), 0, False
-        self._saved_layout: dict[str, Any] = {}
+        self._mark, self._mark_epoch = Mark(), 0
+        # A loaded state's content, where passes begin until one has run to the end.
+        self._loaded: dict[str, Any] | None = None
 
     def _bind(self, num_replicas: int, rank: int, accumulation_steps: int, **collator: Any) -> None:
         job.check_same("num_replicas", self._num_replicas, num_replicas)
@@ -124,27 +125,26 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
 
     def _position(self) -> Mark:
         if self._mark_epoch != self.epoch:
-            self._mark, self._mark_epoch, self._resumed = Mark(), self.epoch, False
+            self._mark, self._mark_epoch, self._loaded = Mark(), self.epoch, None
         return self._mark
 
     def __iter__(self) -> Iterator[list[Any]]:
         self._resolve()
         self._shared[1] = get_worker_info() is not None
         self._position()
-        if self._resumed:
+        if self._loaded is not None:
             # A state loaded in the main process must not be followed by several workers.
-            self._check_layout(self._saved_layout, self._own_reader()[0])
-        else:
-            self._mark = Mark()
+            self._check_layout(self._loaded["layout"], self._own_reader()[0])
+        self._mark = Mark.from_dict(self._loaded["mark"]) if self._loaded else Mark()
         return self._batches()
 
     def _batches(self) -> Iterator[list[Any]]:
-        self._resumed = False
         for window in self._read(self.epoch, self._mark)[1]:
             for index in range(window.mark.done, len(window.plan)):
                 if rows := window.plan.batch(index).tolist():
                     self._mark = window.after(index)
                     yield [window.rows[row] for row in rows]
+        self._loaded = None
 
     def _layout(self, workers: int) -> dict[str, Any]:
         """What a position in a stream depends on."""
@@ -192,4 +192,4 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
             )
         self.set_epoch(content["epoch"])
         self._mark, self._mark_epoch = Mark.from_dict(content["mark"]), content["epoch"]
-        self._resumed, self._saved_layout = True, content["layout"]
+        self._loaded = content

@@ -173,6 +173,7 @@ def test_a_bare_stream_resumes_after_every_batch(make, options):
     for done, state in enumerate(states):
         resumed = TokenBudgetStream(make(), sort_window=32, **options)
         resumed.load_state_dict(state)
+        assert done >= len(batches) - 1 or next(iter(resumed)) == batches[done]
         assert numbers(resumed) == numbers(batches[done:])
     assert numbers(resumed) == numbers(batches)
     assert "input_ids" not in json.dumps(states)

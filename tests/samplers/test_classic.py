@@ -56,6 +56,7 @@ def test_each_resumes_after_every_row_and_leaves_the_global_generator_alone(name
         resumed = MAKERS[name]()
         resumed.load_state_dict(state)
         resumed.set_epoch(2)
+        assert done >= len(rows) - 1 or next(iter(resumed)) == rows[done]
         assert (list(resumed), list(resumed)) == (rows[done:], rows)
     assert torch.equal(torch.get_rng_state(), before)
     with pytest.raises(ValueError, match="saved for"):
