@@ -30,15 +30,11 @@ def first_of(candidates: Sequence[str], present: Sequence[str]) -> list[str]:
     for name in candidates:
         if name in present:
             return [name]
-    raise MissingColumnError(
+    raise ValueError(
         f"Found no length column {' or '.join(map(repr, dict.fromkeys(candidates)))}. The columns "
         f"are {list(present)}. Tokenise the data set first, or name a column of numbers or lists "
         "(length_columns in the training arguments), or give the trainer a length_function."
     )
-
-
-class MissingColumnError(ValueError):
-    pass
 
 
 def not_a_length(name: str, found: str) -> TypeError:

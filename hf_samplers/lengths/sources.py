@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .checks import check_row_count, checked, warn_if_not_tokens, warn_if_padded
-from .columns import Chooser, ColumnChoice, MissingColumnError
+from .columns import Chooser, ColumnChoice
 from .rows import RowLength, measure_rows, with_progress
 
 
@@ -135,7 +135,7 @@ def _measure_table(dataset: Any, choose: Chooser) -> tuple[np.ndarray, list[str]
     transformed = dataset.format["type"] == "custom"
     try:
         names = choose(dataset.column_names)
-    except MissingColumnError:
+    except ValueError:  # the columns are not there
         if transformed:
             return _measure_one_by_one(dataset, choose)
         raise
@@ -153,6 +153,6 @@ def _transform_changes(dataset: Any, names: list[str], columns: list[np.ndarray]
     rows = [int(pick(column)) for column in columns for pick in (np.argmax, np.argmin)]
     try:
         seen, _ = measure_rows((dataset[row] for row in rows), ColumnChoice(names))
-    except MissingColumnError:
+    except ValueError:  # the columns are not there
         return True
     return any((now != stored[rows]).any() for now, stored in zip(seen, columns, strict=True))

@@ -9,13 +9,6 @@ from .classes import Classes, classify
 from .settings import Settings
 
 
-class OversizeError(ValueError):
-    @property
-    def finding(self) -> str:
-        """The message without its remedy."""
-        return str(self).split(". Raise")[0]
-
-
 class Table:
     """Depends on neither the ranks nor the epoch. Raises for oversize rows if asked to."""
 
@@ -26,7 +19,7 @@ class Table:
         self.costs = cost.total(self.widths)
         self.oversize = self._oversize()
         if len(self.oversize) and settings.oversize == "error":
-            raise OversizeError(
+            raise ValueError(
                 f"{self.describe_oversize()}. Raise the limit, truncate the rows, or set oversize "
                 'to "drop" (leave them out) or "alone" (run each in a batch of its own).'
             )

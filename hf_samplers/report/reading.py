@@ -1,6 +1,8 @@
 """From what the command line was given to a table of lengths."""
 
+import codecs
 import glob
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -79,13 +81,12 @@ def _read_file(path: Path) -> pa.Table:
         options["features"] = datasets.Features(
             dict.fromkeys(options["usecols"], datasets.Value("string"))
         )
-    elif kind == "json" and (encoding := spreadsheets.read_head(path)[1]) != "utf-8":
-        options["encoding"] = encoding
     with tempfile.TemporaryDirectory() as cache:
+        source = _as_utf8(path, Path(cache)) if kind == "json" else path
         try:
             read = getattr(Dataset, f"from_{kind}")
             data = read(
-                glob.escape(str(path.absolute())), cache_dir=cache, keep_in_memory=True, **options
+                glob.escape(str(source.absolute())), cache_dir=cache, keep_in_memory=True, **options
             )
         except Exception as error:
             if "corresponds to no data" in str(error):
@@ -94,6 +95,17 @@ def _read_file(path: Path) -> pa.Table:
                 f"Can't read {path} as {kind.upper()}: {error.__cause__ or error}"
             ) from error
     return spreadsheets.tidy(data.data.table) if kind == "csv" else data.data.table
+
+
+def _as_utf8(path: Path, folder: Path) -> Path:
+    """Older Datasets can't read JSON with a byte-order mark or in another encoding."""
+    _, encoding = spreadsheets.read_head(path)
+    if encoding == "utf-8":
+        return path
+    copy = folder / "rows.json"
+    with spreadsheets.unpacked(path) as file, copy.open("w", encoding="utf-8") as out:
+        shutil.copyfileobj(codecs.getreader(encoding)(file), out)
+    return copy
 
 
 def _is_text(column: Any) -> bool:

@@ -5,6 +5,8 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,11 +25,16 @@ _MARKS = {
 }
 
 
+@contextmanager
+def unpacked(path: Path) -> Iterator[Any]:
+    with path.open("rb") as raw:
+        yield fsspec.compression.compr[fsspec.utils.infer_compression(path.name)](raw, mode="rb")
+
+
 def read_head(path: Path) -> tuple[str, str]:
     """The start of a file, unpacked and decoded, and its encoding."""
-    with path.open("rb") as raw:
-        unpack = fsspec.compression.compr[fsspec.utils.infer_compression(path.name)]
-        head = unpack(raw, mode="rb").read(_HEAD_BYTES)
+    with unpacked(path) as file:
+        head = file.read(_HEAD_BYTES)
     if not head.strip():
         raise ValueError(f"{path} is empty.")
     encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8")

@@ -9,7 +9,7 @@ import numpy as np
 from datasets import Dataset
 
 from ..lengths.checks import warn_if_padded
-from ..lengths.columns import ColumnChoice, MissingColumnError
+from ..lengths.columns import ColumnChoice
 from ..lengths.rows import RowLength
 from ..lengths.ruler import Measured, Ruler
 from ..lengths.sources import is_stream, measure
@@ -21,7 +21,6 @@ from ..loading.tables import TableLoader
 from ..loading.units import unwrapped
 from ..planning.advice import longest_cost
 from ..planning.settings import Settings
-from ..planning.table import OversizeError
 from ..samplers.batch import PlannedBatchSampler
 from ..samplers.stream import TokenBudgetStream
 from ..samplers.stream_source import from_datasets
@@ -100,13 +99,20 @@ class LoadersMixin(Trainer):
         return loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Loader:
-        try:
-            return self._build_loader(test_dataset, self._eval_settings(), training=False)
-        except OversizeError as error:
+        settings = self._eval_settings()
+        if is_stream(test_dataset):
+            return self._build_loader(test_dataset, settings, training=False)
+        loader = self._build_loader(
+            test_dataset, replace(settings, oversize="alone"), training=False
+        )
+        assert isinstance(loader, TableLoader)
+        table = loader._cursor.planner.table
+        if len(table.oversize) and settings.oversize == "error":
             raise ValueError(
-                f"In the evaluation set, {error.finding}. Raise eval_max_tokens_per_batch or "
-                'max_row_length, truncate the rows, or set oversize="alone".'
-            ) from None
+                f"In the evaluation set, {table.describe_oversize()}. Raise "
+                'eval_max_tokens_per_batch or max_row_length, truncate, or set oversize="alone".'
+            )
+        return loader
 
     def _eval_settings(self) -> Settings:
         training = training_settings(self.args)
@@ -224,9 +230,9 @@ class LoadersMixin(Trainer):
         try:
             return measure(dataset, ColumnChoice(column))[0]
         except (ValueError, TypeError) as error:
-            found = str(error).split(". ")[1] if isinstance(error, MissingColumnError) else error
             raise ValueError(
-                f"weight_column={column!r} must name a column of numbers, none negative. {found}"
+                f"weight_column={column!r} must name a column of numbers, none negative. Read "
+                f"like a length column, it gave: {error}"
             ) from error
 
     def _with_collator(
