@@ -3,13 +3,14 @@
     python benchmarks/streaming.py medquad.csv.gz
 
 Token lists with the file's lengths are written to Parquet shards and streamed back (Linux only).
+A map that does nothing is the worst case: it costs no time, and makes rows wait as Python lists.
 """
 
 import argparse
 import tempfile
 from collections import deque
 from functools import partial
-from itertools import islice
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -32,8 +33,9 @@ def write_shard(path: str, lengths: np.ndarray, rng: np.random.Generator) -> Non
     pq.write_table(pa.table({"input_ids": ids}), path, row_group_size=1000)
 
 
-def read(files: list[str], budget: float | None) -> None:
+def read(files: list[str], mapped: bool, budget: float | None) -> None:
     rows = load_dataset("parquet", data_files=files, split="train", streaming=True)
+    rows = rows.map(lambda row: row) if mapped else rows
     deque(TokenBudgetStream(rows, budget, accumulation_steps=2) if budget else rows, maxlen=0)
 
 
@@ -48,16 +50,17 @@ def main() -> None:
         files = [f"{folder}/{shard}.parquet" for shard in range(max(options.rows) // SHARD)]
         for path in files:
             write_shard(path, lengths, rng)
-        for rows in options.rows:
+        for mapped, rows in product((False, True), options.rows):
             jobs = [
-                partial(read, list(islice(files, rows // SHARD)), limit) for limit in (None, budget)
+                partial(read, files[: rows // SHARD], mapped, limit) for limit in (None, budget)
             ]
             runs = [
-                [in_a_process(job, 3600) for job in jobs] for _ in range(3 if rows < 500_000 else 1)
+                [in_a_process(job, 3600) for job in jobs] for _ in range(5 if rows < 500_000 else 1)
             ]
             (plain, plain_peak), (batched, peak) = np.median(runs, axis=0)
             lines.append(
                 [
+                    "Parquet, mapped" if mapped else "Parquet",
                     f"{rows:,}",
                     f"{plain:.1f} s",
                     f"{batched:.1f} s",
@@ -68,7 +71,8 @@ def main() -> None:
             )
     print(processor(), "\n")
     print_table(
-        ["rows", "iterating", "batching", "added", "peak iterating", "peak batching"], lines
+        ["source", "rows", "iterating", "batching", "added", "peak iterating", "peak batching"],
+        lines,
     )
 
 

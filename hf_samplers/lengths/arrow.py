@@ -1,4 +1,4 @@
-"""Lengths from a `datasets.Dataset`'s Arrow table, without reading any row's content."""
+"""Lengths from Arrow tables, without reading any row's content."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .columns import from_shapes, not_a_length
+from .columns import Chooser, from_shapes, not_a_length
 
 
 def read_column(dataset: Any, name: str) -> np.ndarray:
@@ -15,6 +15,13 @@ def read_column(dataset: Any, name: str) -> np.ndarray:
     # shuffle, select and filter leave the table as it is, and note the rows in a mapping.
     rows = slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()
     return read_array(column, name, rows)
+
+
+def read_rows(rows: list[pa.Table], choose: Chooser) -> tuple[list[np.ndarray], list[str]]:
+    """Each chosen column's lengths, and the columns' names."""
+    table = pa.concat_tables(rows)
+    names = choose(table.column_names)
+    return [read_array(table.column(name), name) for name in names], names
 
 
 def read_array(column: Any, name: str, rows: np.ndarray | slice = slice(None)) -> np.ndarray:

@@ -1,6 +1,6 @@
 """One way of measuring, for whole data sets and for a stream's windows alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,18 @@ import numpy as np
 from .checks import checked
 from .columns import Chooser, ColumnChoice
 from .rows import RowLength, measure_rows
-from .sources import apply_function, measure, stack
+from .sources import apply_function, is_a, measure, stack
 
 Measured = tuple[np.ndarray, list[str]]  # lengths, and the columns that they came from
+
+
+def _in_arrow(rows: list[Any]) -> bool:
+    """A stream may hold each row as an Arrow table."""
+    return is_a(rows[0], "pyarrow", "Table")
+
+
+def in_python(rows: list[Any]) -> Iterable[Any]:
+    return (row.to_pylist()[0] for row in rows) if _in_arrow(rows) else rows
 
 
 @dataclass(frozen=True)
@@ -35,8 +44,13 @@ class Ruler:
 
     def rows(self, rows: list[Any]) -> Measured:
         if self.function is not None:
-            return checked([self.function(row) for row in rows]), []
-        columns, names = measure_rows(rows, self.choose)
+            return checked([self.function(row) for row in in_python(rows)]), []
+        if _in_arrow(rows):
+            from .arrow import read_rows
+
+            columns, names = read_rows(rows, self.choose)
+        else:
+            columns, names = measure_rows(rows, self.choose)
         return self._combined(checked(stack(columns)), names)
 
     def _combined(self, lengths: np.ndarray, names: list[str]) -> Measured:

@@ -66,11 +66,11 @@ class StepReader(IterableDataset[Step | None]):
             rows = window.plan.batch(index).astype(np.int64)
             filled = rows.tolist() or [table.filler]
             with borrowed(seeds.derive(settings.seed, seeds.COLLATE, *path, index)):
-                inputs.append(self.collate([window.rows[row] for row in filled]))
+                inputs.append(self.collate(window.take(filled)))
             ids.append(first_id + (window.mark.start + rows) * part.stride)
             lengths.append(table.lengths[filled])
         mark = replace(window.mark, done=indices.start)
-        filler = (window.rows[table.filler], table.lengths[[table.filler]])
+        filler = (window.take([table.filler])[0], table.lengths[[table.filler]])
         return Step(inputs, Notes(worker, mark, ids, lengths, self.stream._columns, filler))
 
 

@@ -143,7 +143,7 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
             for index in range(window.mark.done, len(window.plan)):
                 if rows := window.plan.batch(index).tolist():
                     self._mark = window.after(index)
-                    yield [window.rows[row] for row in rows]
+                    yield window.take(rows)
         self._loaded = None
 
     def _layout(self, workers: int) -> dict[str, Any]:

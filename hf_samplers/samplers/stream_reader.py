@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..lengths.ruler import in_python
 from ..planning.plan import Batches, checksum
 from ..planning.settings import Settings
 from ..planning.table import Table
@@ -39,6 +40,9 @@ class Window:
     rows: list[Any]
     table: Table
     plan: Batches
+
+    def take(self, numbers: list[int]) -> list[Any]:
+        return list(in_python([self.rows[number] for number in numbers]))
 
     def after(self, index: int) -> Mark:
         return replace(self.mark, done=index + 1)
@@ -78,6 +82,7 @@ def read_windows(
             yield Window(replace(mark, checksum=found), rows, table, plan)
         if len(rows) < size:
             return
+        rows.clear()  # the reader may still hold this window while the next one is filled
         steps = 0 if plan is None else len(plan) // plan.per_step
         mark = Mark(mark.start + used, mark.steps + steps, snapshot=buffer.drop(used))
         size = buffer.window

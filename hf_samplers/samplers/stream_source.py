@@ -13,6 +13,15 @@ from tqdm.auto import tqdm
 
 from ..lengths.sources import is_a
 
+_ARROW_STAGES = (
+    "Arrow",
+    "RebatchedArrow",
+    "SelectColumns",
+    "BufferShuffled",
+    "Cycling",
+    "InterleavedShards",
+)
+
 
 def from_datasets(dataset: Any) -> bool:
     return is_a(dataset, "datasets", "IterableDataset")
@@ -36,6 +45,18 @@ def shard_count(dataset: Any) -> int:
     if from_datasets(dataset) and not _has_stage(dataset, "Take", "Skip"):
         return int(dataset.num_shards)
     return 1
+
+
+def _can_stay_in_arrow(dataset: Any) -> bool:
+    """Whether the rows come straight from Arrow tables, with nothing run on them on the way."""
+    if not from_datasets(dataset) or dataset._formatting or not dataset.features:
+        return False
+    from datasets.features.features import require_decoding
+
+    plain = all(type(stage).__name__.startswith(_ARROW_STAGES) for stage in _stages(dataset))
+    return (
+        plain and bool(dataset._ex_iterable.iter_arrow) and not require_decoding(dataset.features)
+    )
 
 
 def pipeline(dataset: Any) -> list[str]:
@@ -67,6 +88,9 @@ class Part:
         groups = num_replicas if shards >= num_replicas else gcd(shards, num_replicas)
         self.stride = num_replicas // groups
         self.group, self.offset = divmod(rank, self.stride)
+        # A window of Python lists takes ten times the memory, and keeps the garbage collector
+        # busy. So where it can, a row waits as a table of one row until its batch is due.
+        self.in_arrow = _can_stay_in_arrow(dataset)
         if from_datasets(dataset):
             if given := dataset._distributed:
                 if (given.world_size, given.rank) != (num_replicas, rank):
@@ -77,6 +101,8 @@ class Part:
                 groups, self.stride, self.group, self.offset = 1, 1, rank, 0
             # Also with one group: the result is a copy whose state is ours alone.
             dataset = dataset.shard(groups, self.group % groups)
+            if self.in_arrow:
+                dataset = dataset.with_format("arrow")
         else:
             self._share_among_workers(dataset, splits_workers)
         if hasattr(dataset, "set_epoch"):
@@ -130,4 +156,6 @@ class Part:
             skipped = iter(tqdm(skipped, desc="Replaying", total=start, unit="row", leave=False))
         for _ in skipped:
             pass
+        if self.in_arrow and self.stride > 1:
+            return (row.take([0]) for row in rows)  # a view would keep other readers' rows alive
         return rows

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import tracemalloc
 from collections import Counter
 from itertools import islice
 
@@ -39,6 +40,10 @@ def source(rows, shards=1):
     return datasets.IterableDataset.from_generator(
         _generate, gen_kwargs={"shards": list(itertools.pairwise(bounds))}
     )
+
+
+def in_arrow(rows, shards=1):
+    return datasets.Dataset.from_list(list(map(row_at, range(rows)))).to_iterable_dataset(shards)
 
 
 class Plain(torch.utils.data.IterableDataset):
@@ -86,6 +91,8 @@ def _passes(data, workers, state=None, stop=None, accumulation=2):
         source(1000, 3),
         source(1000, 7),
         source(1000, 7).take(1000),
+        in_arrow(1000, 1),
+        in_arrow(1000, 7).shuffle(seed=0, buffer_size=32),
         Plain(1000),
         Plain(1000, splits=True),
     ],
@@ -106,12 +113,13 @@ def test_four_ranks_read_no_more_than_the_shards_force_them_to(rows, shards, rea
 
 
 @pytest.mark.filterwarnings("ignore:Replaying")
+@pytest.mark.parametrize("data", [source(300, 5), in_arrow(400, 5)])
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize(
     ("ranks", "accumulation", "stops"), [(1, 1, (5, 6, 6)), (2, 2, (3, 7, 14))]
 )
-def test_pieces_with_two_workers_join_to_one_run(ranks, accumulation, stops, shuffled):
-    data = source(300, 5).shuffle(seed=0, buffer_size=32) if shuffled else source(300, 5)
+def test_pieces_with_two_workers_join_to_one_run(ranks, accumulation, stops, shuffled, data):
+    data = data.shuffle(seed=0, buffer_size=32) if shuffled else data
     whole = on_ranks(ranks, _passes, data, 2, None, None, accumulation)
     joined, state = [[] for _ in whole], None
     for stop in (*stops, None):
@@ -154,7 +162,9 @@ def test_a_bad_row_on_one_rank_fails_on_all():
             .map(lambda rows: rows, batched=True, batch_size=7)
             .filter(lambda row: row["row"] % 5)
         ),
-        lambda: m.text_rows(m.uneven(200)).to_iterable_dataset(3),
+        lambda: in_arrow(200, 3),
+        lambda: in_arrow(200, 1),
+        lambda: in_arrow(200, 3).shuffle(seed=1, buffer_size=32),
         lambda: Plain(200),
     ],
 )
@@ -177,6 +187,77 @@ def test_a_bare_stream_resumes_after_every_batch(make, options):
         assert numbers(resumed) == numbers(batches[done:])
     assert numbers(resumed) == numbers(batches)
     assert "input_ids" not in json.dumps(states)
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    rows = [
+        {
+            "input_ids": IDS[row],
+            "row": row,
+            "notes": {"score": row / 4, "tags": [None, "a"][: row % 3]},
+            "text": "é" if row % 2 else None,
+        }
+        for row in range(300)
+    ]
+    files = [str(tmp_path / f"{part}.parquet") for part in range(3)]
+    for part, path in enumerate(files):
+        datasets.Dataset.from_list(rows[100 * part :][:100]).to_parquet(path, batch_size=40)
+    return datasets.load_dataset(
+        "parquet", data_files=files, split="train", streaming=True, cache_dir=tmp_path
+    )
+
+
+@pytest.mark.parametrize("columns", [None, lambda row: len(row["input_ids"])])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data,
+        lambda data: data.select_columns(["row", "input_ids"]),
+        lambda data: data.shuffle(seed=0, buffer_size=16),
+        lambda data: data.shuffle(seed=0, buffer_size=16).skip(50),
+        lambda data: data.map(lambda row: {"input_ids": row["input_ids"][:9]}),
+        lambda data: data.cast_column("row", datasets.Value("float64")),
+        lambda data: data.with_format("numpy"),
+    ],
+)
+def test_batches_hold_the_rows_that_the_source_yields(parquet, change, columns):
+    data = change(parquet)
+    rows = flat(TokenBudgetStream(data, 200, sort_window=64, length_columns=columns))
+    assert sorted(map(repr, rows)) == sorted(map(repr, data))
+
+
+def test_features_are_still_decoded():
+    image = pytest.importorskip("PIL.Image")
+    table = datasets.Dataset.from_dict({"length": [1, 2], "image": [image.new("L", (2, 2))] * 2})
+    rows = flat(TokenBudgetStream(table.to_iterable_dataset(), 4))
+    assert [row["image"].size for row in rows] == [(2, 2)] * 2
+
+
+@pytest.mark.filterwarnings("error:Replaying")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_parquet_files_resume_again_and_again_without_a_replay(parquet, ranks):
+    def fresh():
+        data = parquet.shard(3, 0) if ranks > 1 else parquet
+        return TokenBudgetStream(data, 100, sort_window=16, num_replicas=ranks, rank=ranks - 1)
+
+    whole, pieces, stream = list(fresh()), [], fresh()
+    while len(pieces) < len(whole):
+        pieces += islice(stream, 3)
+        state, stream = stream.state_dict(), fresh()
+        stream.load_state_dict(state)
+    assert pieces == whole
+
+
+def test_rows_from_arrow_wait_there():
+    table = datasets.Dataset.from_dict({"input_ids": [list(range(1000, 1500))] * 1000})
+    stream = TokenBudgetStream(table.to_iterable_dataset(), 2000)
+    next(iter(stream))  # imports are not what is measured
+    tracemalloc.start()
+    next(iter(stream))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 500 * 1000  # as Python lists, a token takes 40 bytes
 
 
 def test_resuming_rereads_about_one_window_or_says_that_it_replays():
