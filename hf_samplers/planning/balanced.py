@@ -12,7 +12,8 @@ from .settings import Settings
 from .split import split_steps, steps_fit
 from .table import Table
 
-_CHUNK_ROWS = 1 << 16
+_CHUNK_ROWS = 1 << 16  # split at a time, so that the first batch comes soon
+_BULK_CHUNKS = 8  # at a time where all are wanted, which saves NumPy's overhead per call
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,18 +51,20 @@ class BalancedPlan:
     def _chunk_steps(self) -> int:
         return max(16, _CHUNK_ROWS // self.settings.rows_per_step)
 
-    def _runs(self, chunk: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Rows, widths and oversize marks of each run of equally large steps in a chunk."""
-        bounds = self.bounds[chunk * self._chunk_steps : (chunk + 1) * self._chunk_steps + 1]
+    def _runs(
+        self, chunk: int, count: int = 1
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Rows, widths and oversize marks of each run of equally large steps in `count` chunks."""
+        bounds = self.bounds[chunk * self._chunk_steps : (chunk + count) * self._chunk_steps + 1]
         sizes = np.diff(bounds)
         edges = [0, *(np.flatnonzero(np.diff(sizes)) + 1), len(sizes)]
         for first, last in zip(edges, edges[1:], strict=False):
             rows = self.rows[bounds[first] : bounds[last]].reshape(last - first, -1)
             yield rows, self.table.widths[rows].astype(np.float64), np.isin(rows, self.table.alone)
 
-    def _split(self, chunk: int) -> Batches:
+    def _split(self, chunk: int, count: int = 1) -> Batches:
         per_step, parts = self.settings.batches_per_step, []
-        for rows, widths, alone in self._runs(chunk):
+        for rows, widths, alone in self._runs(chunk, count):
             batch_of = split_steps(widths, alone, self.settings)
             rows = np.take_along_axis(rows, np.argsort(batch_of, kind="stable"), axis=1)
             batch_of += per_step * np.arange(len(rows))[:, None]
@@ -97,7 +100,10 @@ class BalancedPlan:
 
     def head(self, count: int) -> Batches:
         chunks = self._chunks(min(count, len(self)))
-        return Batches.joined([self._split(chunk) for chunk in chunks]).head(count)
+        parts = [
+            self._split(at, min(_BULK_CHUNKS, len(chunks) - at)) for at in chunks[::_BULK_CHUNKS]
+        ]
+        return Batches.joined(parts).head(count)
 
     @property
     def fillers(self) -> int:

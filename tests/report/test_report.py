@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hf_samplers import (
+    BalancedBatchSampler,
     SortishTrainer,
     SortishTrainingArguments,
     TokenBudgetBatchSampler,
@@ -36,6 +37,17 @@ def test_the_figures_are_those_of_the_real_sampler():
     assert list(EXPECTED) == ["random", "token_budget", "sortish", "balanced"]
     assert own["useful_share"] == sum(LENGTHS) / (2 * costs.sum(axis=1).max(axis=1).sum())
     assert (own["steps"], own["peak"]) == (len(costs), costs.max() / 240)
+
+
+def test_balanced_is_reported_as_its_sampler_splits_it_bit_by_bit():
+    lengths, layout = (
+        np.random.RandomState(0).geometric(0.01, 150_000),
+        {"num_replicas": 2, "accumulation_steps": 2},
+    )
+    batches = BalancedBatchSampler(lengths, 8, **layout)
+    costs = np.reshape([len(batch) * lengths[batch].max() for batch in batches], (-1, 2, 2))
+    own = make_report(lengths, 4000, batch_size=8, **layout).to_dict()["balanced"]
+    assert own["useful_share"] == lengths.sum() / (2 * costs.sum(axis=1).max(axis=1).sum())
 
 
 def table(header, line, end="\n"):
