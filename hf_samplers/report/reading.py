@@ -1,10 +1,10 @@
 """From what the command line was given to a table of lengths."""
 
-import codecs
 import glob
-import shutil
+import io
 import tempfile
 from collections.abc import Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,7 @@ def _read_file(path: Path) -> pa.Table:
             dict.fromkeys(options["usecols"], datasets.Value("string"))
         )
     with tempfile.TemporaryDirectory() as cache:
-        source = _as_utf8(path, Path(cache)) if kind == "json" else path
+        source = _clean_json(path, Path(cache)) if kind == "json" else path
         try:
             read = getattr(Dataset, f"from_{kind}")
             data = read(
@@ -97,14 +97,13 @@ def _read_file(path: Path) -> pa.Table:
     return spreadsheets.tidy(data.data.table) if kind == "csv" else data.data.table
 
 
-def _as_utf8(path: Path, folder: Path) -> Path:
-    """Older Datasets can't read JSON with a byte-order mark or in another encoding."""
+def _clean_json(path: Path, folder: Path) -> Path:
+    """Older Datasets can't read JSON with blank lines, a byte-order mark or another encoding."""
     _, encoding = spreadsheets.read_head(path)
-    if encoding == "utf-8":
-        return path
     copy = folder / "rows.json"
     with spreadsheets.unpacked(path) as file, copy.open("w", encoding="utf-8") as out:
-        shutil.copyfileobj(codecs.getreader(encoding)(file), out)
+        lines = io.TextIOWrapper(file, encoding, errors="replace")
+        out.writelines(filterfalse(str.isspace, lines))
     return copy
 
 
