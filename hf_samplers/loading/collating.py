@@ -59,8 +59,18 @@ def larger_than_planned(
             else (len(column), math.ceil(column.max()))
         )
         excess = tensor.numel() - math.prod(planned)
-        if excess <= 0 or tensor[0].numel() <= planned[1]:
+        if excess <= 0:
             continue
+        if tensor[0].numel() <= planned[1]:
+            if settings.cost != "sum" or len(tensor) != len(column):
+                continue
+            # No error, since some models strip the padding themselves.
+            return (
+                f'The collator pads {key} to shape {tuple(tensor.shape)}, but the cost "sum" '
+                f"counts only its {planned[1]} real tokens. Unless the model strips the padding, "
+                'use the cost "padded" or a padding-free collator.',
+                False,
+            )
         (price,), _ = cost.batch_costs(
             cost.widths(lengths, settings), np.array([0, len(lengths)]), settings.cost
         )

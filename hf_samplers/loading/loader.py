@@ -79,6 +79,7 @@ class Loader(DataLoader[Any], DataLoaderStateMixin):
         self._said_shape = False
         # The trainer takes this over, to raise on all ranks together.
         self._on_broken_budget: Callable[[str], None] = _raise
+        self._before_pass: Callable[[], None] | None = None  # runs once
 
     @property
     def _settings(self) -> Settings:
@@ -140,8 +141,14 @@ class Loader(DataLoader[Any], DataLoaderStateMixin):
             **kwargs,
         )
 
+    def _catch_up(self) -> None:
+        pending, self._before_pass = self._before_pass, None
+        if pending is not None:
+            pending()
+
     def __iter__(self) -> Any:
         accelerator = self._group.accelerator
+        self._catch_up()
         if (taken := self._start_pass()) is not None:
             # accumulate() counts batches too, and its saved count may be of other settings.
             accelerator.step = taken % self._settings.accumulation_steps

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +19,7 @@ from .collating import is_padding_free, pad_multiple
 from .files import STATE_FILE, read_json, write_json
 from .group import Group, check_setup
 from .loader import Loader, LossUnit
+from .schedulers import realign
 from .streams import StreamLoader
 from .tables import TableLoader
 
@@ -106,6 +108,7 @@ def _register(accelerator: Accelerator, loader: Loader) -> None:
     name += f"_rank{accelerator.process_index}.json" if own_data else ".json"
 
     def save(models: Any, weights: Any, folder: str) -> None:
+        loader._catch_up()
         if loader._index + 1 < len(loader._step):
             warnings.warn(
                 "Saving in the middle of a step: the gradients accumulated so far are in no "
@@ -121,16 +124,15 @@ def _register(accelerator: Accelerator, loader: Loader) -> None:
             write_json(Path(folder, name), loader.state_dict())
 
     def load(models: Any, folder: str) -> None:
-        path = Path(folder, name)
+        path, trains = Path(folder, name), number == 0 or loader._settings.shuffle
         if path.exists():
             loader.load_state_dict(read_json(path))
-            if (
-                isinstance(loader, TableLoader)
-                and loader._cursor.changes
-                and accelerator.is_main_process
-            ):
-                logger.info("Resuming under other settings: %s.", ", ".join(loader._cursor.changes))
-        elif number == 0 or loader._settings.shuffle:
+            change = _change(accelerator, loader)
+            # Accelerate loads the schedulers after this hook.
+            loader._before_pass = (
+                partial(realign, accelerator, *change) if change and trains else None
+            )
+        elif trains:
             raise ValueError(
                 f"{folder} has no {name}, so the position of loader {number} is unknown. Prepare "
                 "the same loaders in the same order as the run that saved it; or to start this "
@@ -139,3 +141,16 @@ def _register(accelerator: Accelerator, loader: Loader) -> None:
 
     accelerator.register_save_state_pre_hook(save)
     accelerator.register_load_state_pre_hook(load)
+
+
+def _change(accelerator: Accelerator, loader: Loader) -> tuple[float, int | None] | None:
+    """If the loaded state has other settings, log that and return what `realign` needs."""
+    ranks = loader._settings.num_replicas
+    if isinstance(loader, StreamLoader) and loader._saved_ranks != ranks:
+        return ranks / loader._saved_ranks, None
+    if not isinstance(loader, TableLoader) or not (cursor := loader._cursor).changes:
+        return None
+    if accelerator.is_main_process:
+        logger.info("Resuming under other settings: %s.", ", ".join(cursor.changes))
+    steps_done = (cursor.epoch + 1) * cursor.planner.steps - cursor.steps_left
+    return ranks / cursor.saved_ranks, max(0, steps_done)

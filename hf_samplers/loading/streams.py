@@ -29,6 +29,7 @@ class _News(NamedTuple):
 class StreamLoader(Loader):
     dataset: TokenBudgetStream
     _news: list[_News | None]
+    _saved_ranks: int
 
     def __init__(
         self, group: Group, stream: TokenBudgetStream, loss_unit: LossUnit = "auto", **kwargs: Any
@@ -84,7 +85,7 @@ class StreamLoader(Loader):
         self._rewind()
         self._epoch, self._done = content["epoch"], content["batches"]
         self._at_end, self._resumed = content["finished"], True
-        self._loaded = state
+        self._loaded, self._saved_ranks = state, content["layout"]["num_replicas"]
         if mid_pass:
             self._marks = [[Mark.from_dict(mark) for mark in marks] for marks in content["marks"]]
             self._turns = list(content["turns"])

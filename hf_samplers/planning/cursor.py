@@ -37,6 +37,7 @@ class Cursor:
         self.past: tuple[Segment, ...] = ()
         self.past_share = 0.0  # of the epoch's rows, those that `past` took
         self.changes: list[str] = []  # how the loaded state's settings differ from ours
+        self.saved_ranks = self.planner.settings.num_replicas
         self._plan: Plan | None = None
 
     @property
@@ -55,6 +56,11 @@ class Cursor:
         """Steps finished in this epoch."""
         earlier = sum(part.batches // part.settings.batches_per_step for part in self.past)
         return earlier + self.done // self.planner.settings.batches_per_step
+
+    @property
+    def steps_left(self) -> int:
+        """In this epoch."""
+        return (len(self.plan) - self.done) // self.planner.settings.batches_per_step
 
     @property
     def share(self) -> float:
@@ -159,4 +165,4 @@ class Cursor:
         self._plan, self.past, self.resumed = plan, tuple(past), True
         self.done = self.start = last.batches if keeps_plan else 0
         self.past_share = 0.0 if due is None else 1 - len(due) / all_rows
-        self.changes = last.settings.differences(ours)
+        self.changes, self.saved_ranks = last.settings.differences(ours), last.settings.num_replicas

@@ -62,7 +62,8 @@ def read_windows(
         plan, used, found = None, 0, None
         if rows:
             lengths = measure(rows)
-            table, found = Table(lengths, settings), checksum(lengths.astype("<f8").view("<i4"))
+            found = checksum(lengths.astype("<f8").view("<i4"))
+            table = _table(lengths, settings, mark)
             plan, used = plan_window(table, settings, reader, mark.steps, last=len(rows) < size)
         if len(rows) == size and not used:
             size *= 2  # too few rows for a step
@@ -74,7 +75,7 @@ def read_windows(
         if rows and len(table.dropped) and not warned:
             warned = True
             warnings.warn(
-                f"In a window of the stream, {table.describe_oversize()}. They are dropped, as "
+                f"{_place(mark)}, {table.describe_oversize()}. They are dropped, as "
                 "later ones will be.",
                 stacklevel=2,
             )
@@ -86,6 +87,17 @@ def read_windows(
         steps = 0 if plan is None else len(plan) // plan.per_step
         mark = Mark(mark.start + used, mark.steps + steps, snapshot=buffer.drop(used))
         size = buffer.window
+
+
+def _place(mark: Mark) -> str:
+    return f"Counting from row {mark.start} of this reader's part of the stream"
+
+
+def _table(lengths: np.ndarray, settings: Settings, mark: Mark) -> Table:
+    try:
+        return Table(lengths, settings)
+    except ValueError as error:
+        raise ValueError(f"{_place(mark)}: {error}") from None
 
 
 def _replayed(part: Part, mark: Mark, window: int) -> "_Buffer":

@@ -198,6 +198,13 @@ def sampler_keywords(args: Any) -> dict[str, Any]:
     }
 
 
+def needing_a_table(args: Any) -> list[str]:
+    """The options in use that need all rows at once."""
+    draws = ("weight_column", "rows_per_epoch", "sample_with_replacement", "row_repeats")
+    strategy = ["The balanced strategy"] if strategy_of(args) == "balanced" else []
+    return strategy + [name for name in draws if option(args, name) != _DEFAULTS[name]]
+
+
 def training_settings(args: Any) -> Settings:
     """Raises for values out of range and for settings that contradict each other."""
     strategy = strategy_of(args)

@@ -24,7 +24,7 @@ from ..planning.settings import Settings
 from ..samplers.batch import PlannedBatchSampler
 from ..samplers.stream import TokenBudgetStream
 from ..samplers.stream_source import from_datasets
-from .arguments import option, training_settings
+from .arguments import needing_a_table, option, training_settings
 from .measuring import PAIRS, ruler_for
 
 if TYPE_CHECKING:
@@ -178,10 +178,10 @@ class LoadersMixin(Trainer):
     ) -> TokenBudgetStream:
         if isinstance(dataset, TokenBudgetStream):
             return dataset
-        if training and (settings.strategy == "balanced" or option(self.args, "weight_column")):
+        if training and (names := needing_a_table(self.args)):
             raise ValueError(
-                "The balanced strategy and weight_column need all rows at once, which a stream "
-                "can't give. Choose token_budget or sortish, or load the data set as a table."
+                f"{names[0]} needs all rows at once, which a stream can't give. Do without it, "
+                "or load the data set as a table."
             )
         sample: Measured = (np.zeros(1, np.int64), [])
         # Another kind of source might not give a row again once it has been looked at.

@@ -157,7 +157,7 @@ class ResumingMixin(EvaluationMixin):
         loader.set_epoch(kwargs["epoch"])
         self._position = loader.state_dict()
         if isinstance(loader, TableLoader):
-            steps = schedule.steps_left(loader._cursor)
+            steps = loader._cursor.steps_left
         if steps:
             batches = steps * self.args.gradient_accumulation_steps
             rest = {

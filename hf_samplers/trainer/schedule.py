@@ -32,23 +32,18 @@ class Schedule:
         return replace(self, step=step, place=place, pace=pace)
 
 
-def steps_left(cursor: Cursor) -> int:
-    """In the cursor's epoch."""
-    return (len(cursor.plan) - cursor.done) // cursor.planner.settings.batches_per_step
-
-
 def steps_until(cursor: Cursor, epochs: float) -> int:
     """Steps from the cursor until `epochs` epochs are done."""
     ahead = epochs - cursor.epoch
     if ahead <= 0:
         return 0
     if ahead >= 1:
-        return steps_left(cursor) + math.ceil(round((ahead - 1) * cursor.planner.steps, 9))
+        return cursor.steps_left + math.ceil(round((ahead - 1) * cursor.planner.steps, 9))
     steps = len(cursor.plan) // cursor.planner.settings.batches_per_step
     wanted = math.ceil(round((ahead - cursor.past_share) / (1 - cursor.past_share) * steps, 9))
-    return max(0, wanted - (steps - steps_left(cursor)))
+    return max(0, wanted - (steps - cursor.steps_left))
 
 
 def epochs_for(cursor: Cursor, steps: int) -> int:
     """The number of epochs, counted from the run's start, that `steps` more steps reach into."""
-    return cursor.epoch + 1 + math.ceil(max(0, steps - steps_left(cursor)) / cursor.planner.steps)
+    return cursor.epoch + 1 + math.ceil(max(0, steps - cursor.steps_left) / cursor.planner.steps)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import tracemalloc
 from collections import Counter
 from itertools import islice
@@ -296,6 +297,13 @@ def test_an_endless_stream_is_read_one_window_ahead():
     READ.clear()
     taken = sum(map(len, islice(TokenBudgetStream(Plain(None), 200, sort_window=128), 300)))
     assert len(READ) - taken <= 128
+
+
+def test_an_oversize_row_can_be_found_from_the_message():
+    rows = [{"input_ids": [1] * (99 if row == 83 else 8)} for row in range(90)]
+    with pytest.raises(ValueError, match="exceed the budget") as caught:
+        list(TokenBudgetStream(rows, 64, sort_window=20))
+    assert sum(map(int, re.findall(r"row (\d+)", str(caught.value)))) == 83
 
 
 def test_fixed_row_counts_and_oversize_rows():

@@ -231,6 +231,19 @@ def test_without_a_budget_a_larger_batch_only_warns(tmp_path):
         trainer_for(tmp_path, collator=_pads_to_64, max_steps=1).train()
 
 
+def test_a_sum_of_lengths_with_a_collator_that_pads_warns(tmp_path):
+    trainer = trainer_for(tmp_path, max_tokens_per_batch=128, batch_cost="sum", max_steps=1)
+    with pytest.warns(UserWarning, match="collator pads input_ids.*real tokens"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("option", [{"row_repeats": 2}, {"rows_per_epoch": 10}])
+def test_draws_from_a_stream_are_refused_by_their_argument_names(option, tmp_path):
+    stream = m.text_rows(m.uneven(20)).to_iterable_dataset()
+    with pytest.raises(ValueError, match=f"^{next(iter(option))} needs all rows"):
+        trainer_for(tmp_path, stream, max_steps=1, **option).train()
+
+
 def test_data_parallel_and_a_sampler_of_ones_own_are_refused(tmp_path):
     trainer = trainer_for(tmp_path)
     trainer.args._n_gpu = 2
