@@ -17,6 +17,7 @@ from ..planning.settings import Settings, flag, positive, whole
 from ..planning.table import Table
 from . import job
 from .index import IndexSampler
+from .resumable import RandomSampler
 from .rng import borrowed, stock_order
 
 
@@ -131,6 +132,8 @@ class DistributedProxySampler(_Sharded):
 
     def _order(self) -> np.ndarray:
         seed = seeds.derive(self.seed, seeds.DRAW, self.epoch)
+        if isinstance(self.sampler, RandomSampler):
+            self.sampler._share_seed(self.seed)
         with borrowed(seed), ExitStack() as undo:
             generator = getattr(self.sampler, "generator", None)
             if isinstance(generator, torch.Generator):

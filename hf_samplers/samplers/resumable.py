@@ -86,7 +86,14 @@ class RandomSampler(_Resumable):
         *,
         seed: int | None = None,
     ) -> None:
-        super().__init__(data_source, checkpoint, draw_seed() if seed is None else seed)
+        own = draw_seed() if seed is None else seed
+        self._drawn_seed = own if seed is None else None
+        super().__init__(data_source, checkpoint, own)
+
+    def _share_seed(self, seed: int) -> None:
+        """A drawn seed may differ by rank and by run, so it gives way to a common one."""
+        if self.seed == self._drawn_seed:
+            self.seed = self._drawn_seed = seed
 
     def _fresh_order(self) -> np.ndarray:
         return seeds.generator(self.seed, seeds.DRAW, self.epoch).permutation(len(self.data_source))

@@ -148,6 +148,19 @@ def test_proxy_ranks_draw_one_sequence_and_a_new_one_each_epoch(own_generator):
     assert list(DistributedProxySampler([9, 7, 5], 2, 1)) == [7, 9]
 
 
+def test_a_proxy_of_our_unseeded_sampler_loses_no_row_and_resumes():
+    def proxy(rank, global_seed):
+        torch.manual_seed(global_seed)
+        return DistributedProxySampler(RandomSampler(range(100)), 2, rank)
+
+    assert sorted([*proxy(0, 0), *proxy(1, 1)]) == list(range(100))
+    first, resumed = proxy(0, 0), proxy(0, 5)
+    rows = iter(first)
+    next(rows)
+    resumed.load_state_dict(first.state_dict())
+    assert list(resumed) == list(rows)
+
+
 def batches(rows=10, **options):
     return [batch.tolist() for batch in get_data_loader(range(rows), 4, num_workers=0, **options)]
 
