@@ -31,6 +31,7 @@ class _Result:
 
 class EvaluationMixin(LossMixin):
     control: Any
+    _several_per_row = False  # generated sequences
 
     def evaluation_loop(
         self,
@@ -84,12 +85,13 @@ class EvaluationMixin(LossMixin):
             # A filler runs too: sharded models and some losses need every rank in each pass.
             ours = self._predict_batch(model, loader, inputs, loss_only, ignore_keys)
             latest = [result for result in self._group.gather(ours) if len(result.ids)]
+            self._batch_counts.add(self, "eval", [sum(r.loss[1] for r in latest if r.loss)])
             self.control = self.callback_handler.on_prediction_step(
                 self.args, self.state, self.control
             )
             if self.args.batch_eval_metrics:
                 outputs = in_row_order([(result.ids, result.outputs) for result in latest])
-                outputs = send_to_device(outputs, self.args.device)
+                outputs = send_to_device(self._as_generated(outputs), self.args.device)
                 metrics = self._compute_metrics(outputs, compute_result=loader._finished)
             results += latest if keep else [_Result(r.ids, r.loss, {}) for r in latest]
         return results, metrics
@@ -117,6 +119,10 @@ class EvaluationMixin(LossMixin):
             )
         if logits is not None and self.preprocess_logits_for_metrics is not None:
             logits = self.preprocess_logits_for_metrics(logits, labels)
+        generates = getattr(self.args, "predict_with_generate", False) and torch.is_tensor(logits)
+        self._several_per_row = generates and len(logits) > rows and len(logits) % rows == 0
+        if self._several_per_row:
+            logits = logits.unflatten(0, (rows, -1))
         losses = loss.detach().mean() if loss is not None and "loss" in wanted else None
         outputs = {"predictions": logits, "label_ids": labels, "inputs": shown, "losses": losses}
         terms = None
@@ -125,22 +131,28 @@ class EvaluationMixin(LossMixin):
             terms = (mean * count if count else 0.0, count)
         return _Result(batch.ids, terms, take_rows(_by_row(outputs, batch, loader), slice(None)))
 
+    def _as_generated(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """A row's sequences follow each other, as `generate` returns them."""
+        if not self._several_per_row:
+            return outputs
+        return {**outputs, "predictions": outputs["predictions"].flatten(0, 1)}
+
     def _in_order(self, results: list[_Result]) -> dict[str, Any]:
         outputs = in_row_order([(result.ids, result.outputs) for result in results])
         if self.args.eval_do_concat_batches:
             return {
                 name: None if value is None else nested_numpify(value)
-                for name, value in outputs.items()
+                for name, value in self._as_generated(outputs).items()
             }
         size = self.args.per_device_eval_batch_size * self._group.size
-        chunks = [slice(at, at + size) for at in range(0, sum(len(r.ids) for r in results), size)]
+        chunks = [
+            self._as_generated(take_rows(outputs, slice(at, at + size)))
+            for at in range(0, sum(len(result.ids) for result in results), size)
+        ]
         return {
             name: None
             if value is None
-            else [
-                nested_numpify(recursively_apply(_trimmed, take_rows(value, rows)))
-                for rows in chunks
-            ]
+            else [nested_numpify(recursively_apply(_trimmed, chunk[name])) for chunk in chunks]
             for name, value in outputs.items()
         }
 

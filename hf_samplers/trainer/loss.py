@@ -22,6 +22,9 @@ from .arguments import option
 from .loaders import LoadersMixin
 from .meter import Meter, batch_usage
 from .ragged import RaggedAccelerator
+from .trl_logs import BatchCounts
+
+_INEXACT_DPO_LOSSES = ("sft", "aot", "aot_unpaired")  # a mean over tokens; rows compared
 
 
 @contextmanager
@@ -46,6 +49,7 @@ def _without_labels(inputs: Any) -> dict[str, Any]:
 class LossMixin(LoadersMixin):
     _loader: Loader
     _meter: Meter
+    _batch_counts: BatchCounts
     _unit: str | None = None
     _own_count: torch.Tensor | None = None
     _broken_budget: str | None = None
@@ -70,6 +74,7 @@ class LossMixin(LoadersMixin):
                 known = SHIFTED if causal else "tokens"
             if any(kind.__name__ == "DPOTrainer" for kind in type(self).__mro__):
                 known = "rows"
+                self._check_dpo_loss()
             self._unit = resolve_unit(asked, known, inputs, self._label_key)
             if asked == "auto" and known is None:
                 warnings.warn(
@@ -79,6 +84,16 @@ class LossMixin(LoadersMixin):
                     stacklevel=2,
                 )
         return self._unit
+
+    def _check_dpo_loss(self) -> None:
+        kinds = self.args.loss_type
+        for kind in [kinds] if isinstance(kinds, str) else kinds:
+            if kind in _INEXACT_DPO_LOSSES:
+                warnings.warn(
+                    f"DPO's {kind} loss is not a mean over rows, so it changes with the batching, "
+                    "and no weighting makes it that of one big batch.",
+                    stacklevel=3,
+                )
 
     def _count(self, batch: Delivery) -> int:
         return count_items(
@@ -96,14 +111,13 @@ class LossMixin(LoadersMixin):
         unit = self._loss_unit(step[0].inputs)
         self._counts = [0 if batch.is_filler else self._count(batch) for batch in step]
         tokens, load = batch_usage(step, settings)
-        lines = group.gather_numbers(
-            sum(self._counts), tokens, load, self._broken_budget is not None
-        )
-        total, tokens, _, broken = lines.sum(axis=0)
+        lines = group.gather_numbers(tokens, load, self._broken_budget is not None, *self._counts)
+        tokens, _, broken, *counts = lines.sum(axis=0)
         if broken:
             raise ValueError(next(filter(None, group.gather(self._broken_budget))))
-        self._meter.add(tokens, lines[:, 2].max() * group.size)
-        self._weights_in_step = step_weights(list(self._counts), total, unit, group.size)
+        self._meter.add(tokens, lines[:, 1].max() * group.size)
+        self._batch_counts.add(self, "train", counts)
+        self._weights_in_step = step_weights(list(self._counts), sum(counts), unit, group.size)
         self._substep = 0
         if not self._scales_itself():
             return samples, None

@@ -16,12 +16,13 @@ from .resuming import ResumingMixin
 _SIZES = ("max_tokens_per_batch", "per_device_train_batch_size", "gradient_accumulation_steps")
 
 
-class _BatchTooLargeError(torch.OutOfMemoryError):
+class _NoRetryError(torch.OutOfMemoryError):
     """Worded so that Trainer's own retry, which would start the run over, lets it through."""
 
 
 class MemoryMixin(ResumingMixin):
     _asked_sizes: list[Any] | None = None  # before they were lowered
+    _in_passes = False  # forward or backward, when a step can still be undone
 
     def _sizes(self) -> list[Any]:
         return [getattr(self.args, name, None) for name in _SIZES]
@@ -48,54 +49,59 @@ class MemoryMixin(ResumingMixin):
         alone = self.accelerator.num_processes == 1 and not self.is_deepspeed_enabled
         return bool(self.args.auto_find_batch_size and alone)
 
-    def training_step(
-        self, model: Any, inputs: Any, num_items_in_batch: Any = None
-    ) -> torch.Tensor:
-        try:
-            return super().training_step(model, inputs, num_items_in_batch)
-        except RuntimeError as error:
-            if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
-                raise
-            lengths = self._loader._step[self._substep].lengths
-            longest = " + ".join(f"{length:g}" for length in lengths.max(axis=0))
-            size = (
-                "max_tokens_per_batch"
-                if self._loader._settings.max_tokens
-                else "per_device_train_batch_size"
-            )
-            remedy = (
-                f"Lowering {size} and resuming from the last checkpoint is safe: no row is lost or "
-                "repeated. Raise gradient_accumulation_steps to keep the step's size."
-            )
-            if not isinstance(self._loader, TableLoader):
-                remedy = (
-                    f"Lower {size}, and start the stream's pass afresh (ignore_data_skip=True)."
-                )
-            elif len(lengths) == 1:
-                remedy = (
-                    'That is a single row: truncate it, or set max_row_length with oversize="drop".'
-                )
-            raise _BatchTooLargeError(
-                f"Rank {self.args.process_index} ran out of memory on a batch of "
-                f"{len(lengths)} rows × {longest}. {remedy}"
-            ) from error
-
     def _begin_step(self) -> None:
         super()._begin_step()
+        self._in_passes = True
         if self._can_lower():
             self._loss_before_step = self._tr_loss.clone()
 
     def _run_epoch(self, **kwargs: Any) -> None:
         while True:
+            self._in_passes = False
             try:
                 return super()._run_epoch(**kwargs)
-            except _BatchTooLargeError:
+            except RuntimeError as error:
+                if not (
+                    isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
+                ):
+                    raise
+                if not self._in_passes:
+                    if not self.args.auto_find_batch_size:
+                        raise
+                    raise _NoRetryError(
+                        "Memory ran out in an evaluation, a save or the optimizer, where "
+                        "auto_find_batch_size can't help. For an evaluation, set a lower "
+                        "eval_max_tokens_per_batch. Then resume from the last checkpoint."
+                    ) from error
                 smaller = self._smaller() if self._can_lower() else None
                 if smaller is None:
-                    raise
+                    raise _NoRetryError(self._describe_failed_batch()) from error
             # Outside the handler, the failed pass's tensors are no longer held by its traceback.
             self._go_on_with(smaller, kwargs["model"])
             kwargs["resume_from_checkpoint"] = None
+
+    def _describe_failed_batch(self) -> str:
+        lengths = self._loader._step[self._substep].lengths
+        longest = " + ".join(f"{length:g}" for length in lengths.max(axis=0))
+        size = (
+            "max_tokens_per_batch"
+            if self._loader._settings.max_tokens
+            else "per_device_train_batch_size"
+        )
+        remedy = (
+            f"Lowering {size} and resuming from the last checkpoint is safe: no row is lost or "
+            "repeated. Raise gradient_accumulation_steps to keep the step's size."
+        )
+        if not isinstance(self._loader, TableLoader):
+            remedy = f"Lower {size}, and start the stream's pass afresh (ignore_data_skip=True)."
+        elif len(lengths) == 1:
+            remedy = (
+                'That is a single row: truncate it, or set max_row_length with oversize="drop".'
+            )
+        return (
+            f"Rank {self.args.process_index} ran out of memory on a batch of "
+            f"{len(lengths)} rows × {longest}. {remedy}"
+        )
 
     def _smaller(self) -> Settings | None:
         if not isinstance(self._loader, TableLoader):

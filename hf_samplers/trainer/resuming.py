@@ -19,11 +19,13 @@ from ..samplers.rng import GlobalGenerators, borrowed
 from . import checkpoints, schedule
 from .evaluation import EvaluationMixin
 from .schedule import Schedule
+from .setups import let_model_be_wrapped
 from .stock import cannot_rebuild, follow_stock_checkpoint
 
 
 class ResumingMixin(EvaluationMixin):
     _checkpoint: Path | None = None
+    _rates: Schedule  # like `_schedule`, but from the scheduler's own count
     # As they were after the last finished step: what a checkpoint holds, whenever it is taken.
     _position: dict[str, Any] | None = None
     _generators: GlobalGenerators | None = None  # set only while a step runs
@@ -117,19 +119,39 @@ class ResumingMixin(EvaluationMixin):
         if self.args.max_steps <= 0:
             max_steps = self._schedule.length(self.args.num_train_epochs)
         given = self.lr_scheduler
+        let_model_be_wrapped(self)
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
         self._show_loader_to_callbacks()
         self._can_pace = isinstance(self.lr_scheduler, LambdaLR) and self.lr_scheduler is not given
         self._paced = False
+        count, run = self._scheduler_count(), self._saved_run()
+        place = Fraction(count)
+        if self.state.global_step and not count:
+            warnings.warn(
+                "The checkpoint holds no optimizer or scheduler (save_only_model), so both start "
+                "anew. The rows go on exactly.",
+                stacklevel=2,
+            )
+        elif run is not None and self.args.max_steps <= 0:
+            place = Fraction(run["rate_place"])
+        self._rates = replace(self._schedule, step=count, place=place)
         self._pace_scheduler()
         return prepared
+
+    def _scheduler_count(self) -> int:
+        """It lags behind the steps after a skipped fp16 step, or if no scheduler was saved."""
+        by_step = isinstance(self.lr_scheduler, LambdaLR)
+        return int(self.lr_scheduler.last_epoch if by_step else self.state.global_step)
 
     def _show_loader_to_callbacks(self) -> None:
         """A callback that takes a batch to look at must not move the run's position."""
         self.callback_handler.train_dataloader = self._loader._twin()
 
     def _pace_scheduler(self) -> None:
-        unchanged = self._schedule.pace == 1 and self._schedule.place == self._schedule.step
+        """Go on from the present rate, at the schedule's pace."""
+        count = self._scheduler_count()
+        self._rates = replace(self._schedule, step=count, place=self._rates.at(count))
+        unchanged = self._rates.pace == 1 and self._rates.place == count
         if unchanged or self._paced or isinstance(self.lr_scheduler, ReduceLROnPlateau):
             return
         self._paced = True
@@ -143,7 +165,7 @@ class ResumingMixin(EvaluationMixin):
             return
 
         def paced(factor: Any) -> Any:
-            return lambda step: factor(float(self._schedule.at(step)))
+            return lambda step: factor(float(self._rates.at(step)))
 
         self.lr_scheduler.lr_lambdas = [paced(factor) for factor in self.lr_scheduler.lr_lambdas]
 
@@ -181,8 +203,11 @@ class ResumingMixin(EvaluationMixin):
             )
 
     def _run_record(self) -> dict[str, Any]:
-        now = replace(self._schedule, place=self._schedule.at(self.state.global_step))
-        return {"steps_per_epoch": str(now.steps_per_epoch), "place": str(now.place)}
+        return {
+            "steps_per_epoch": str(self._schedule.steps_per_epoch),
+            "place": str(self._schedule.at(self.state.global_step)),
+            "rate_place": str(self._rates.at(self._scheduler_count())),
+        }
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")

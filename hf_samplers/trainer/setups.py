@@ -1,8 +1,11 @@
-"""Set-ups under which the trainer can't keep its promises."""
+"""Set-ups under which the trainer couldn't keep its promises."""
 
 from typing import Any
 
+from accelerate.utils import model_has_dtensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
+from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ..loading.group import check_setup
 from ..loading.units import SHIFTED, unit_of_model
@@ -37,4 +40,23 @@ def check_training(trainer: Any) -> None:
         raise ValueError(
             "Context parallelism needs a causal language model that takes num_items_in_batch, "
             "and average_tokens_across_devices=True. Otherwise set cp_size=1."
+        )
+
+
+def let_model_be_wrapped(trainer: Any) -> None:
+    """Evaluating marks a model as prepared, and training would then skip DDP without a word."""
+    model, outer = trainer.model, trainer.model_wrapped
+    if not any(getattr(own, "_is_accelerate_prepared", False) for own in (model, outer)):
+        return
+    if model_has_dtensor(model) or any(
+        isinstance(module, DistributedDataParallel) or is_fsdp_managed_module(module)
+        for module in outer.modules()
+    ):
+        return
+    if trainer.accelerator.distributed_type.value.startswith("MULTI_"):
+        model._is_accelerate_prepared, trainer.model_wrapped = False, model
+    elif trainer.is_fsdp_enabled:
+        raise ValueError(
+            "The model was prepared for evaluation without FSDP, so the ranks would train apart. "
+            "Use eval_on_start=True in place of evaluating before train()."
         )

@@ -12,6 +12,7 @@ from .callbacks import CheckpointAtStepEnd, StepTracker
 from .memory import MemoryMixin
 from .meter import Meter
 from .setups import check_training
+from .trl_logs import BatchCounts
 
 
 class SortishTrainerMixin(MemoryMixin):
@@ -22,7 +23,7 @@ class SortishTrainerMixin(MemoryMixin):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._meter = Meter()
+        self._meter, self._batch_counts = Meter(), BatchCounts()
         super().__init__(*args, **kwargs)
         if (original := self.pop_callback(JITCheckpointCallback)) is not None:
             self.add_callback(CheckpointAtStepEnd(original))
@@ -68,6 +69,7 @@ class SortishTrainerMixin(MemoryMixin):
             logs.update(self._meter.since_last_log())
         elif "train_loss" in logs:
             logs.update(self._meter.overall())
+        self._batch_counts.weigh(self)
         super().log(logs, *args, **kwargs)
 
 

@@ -94,7 +94,7 @@ def talkative_t5():
     return model
 
 
-def _generate(folder):
+def _generate(folder, options):
     args = m.arguments(
         folder,
         SortishSeq2SeqTrainingArguments,
@@ -112,16 +112,19 @@ def _generate(folder):
         batch["input_ids"].numel() + batch["labels"].numel()
         for batch in trainer.get_test_dataloader(PAIRS)
     ]
-    return trainer.predict(PAIRS).predictions, max(sizes)
+    return trainer.predict(PAIRS, **options).predictions, max(sizes)
 
 
-def test_nine_pairs_generate_nine_outputs_in_order(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2, "num_return_sequences": 2}])
+def test_nine_pairs_generate_their_outputs_in_order(options, tmp_path):
     model = talkative_t5().eval()
     expected = [
-        model.generate(torch.tensor([row]), max_length=8)[0].tolist() for row in PAIRS["input_ids"]
+        output
+        for row in PAIRS["input_ids"]
+        for output in model.generate(torch.tensor([row]), max_length=8, **options).tolist()
     ]
     assert len(set(map(tuple, expected))) > 3
-    for predictions, largest in on_ranks(2, _generate, tmp_path):
+    for predictions, largest in on_ranks(2, _generate, tmp_path, options):
         assert [row[row > 0].tolist() for row in predictions] == [
             [t for t in row if t > 0] for row in expected
         ]

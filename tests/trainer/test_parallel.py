@@ -36,13 +36,17 @@ def test_a_groups_members_get_the_same_batches_also_after_a_resume(tmp_path):
     np.testing.assert_allclose(rest[0]["weights"], plain[0]["weights"], atol=1e-5)
 
 
-def _loss_after_one_step(folder, model, collate=m.collate, **options):
+def _loss_after_one_step(folder, model, collate=m.collate, first=None, **options):
     """The trainer's evaluation loss, and the loss after a step on one big batch."""
     data = DATA.select(range(20)).remove_columns("row")
     sizes = {"max_tokens_per_batch": 10**4, "gradient_accumulation_steps": 2}
     trainer = SortishTrainer(
         model, m.arguments(folder, **m.ONE_SGD_STEP, **sizes, **options), collate, data, data
     )
+    if first == "own":
+        trainer.evaluate()
+    elif first == "another":
+        SortishTrainer(model, trainer.args, collate).predict(data)
     trainer.train()
     oracle, batch = m.llama(), m.collate(list(data))
     oracle(**batch).loss.backward()
@@ -50,20 +54,34 @@ def _loss_after_one_step(folder, model, collate=m.collate, **options):
     return trainer.evaluate()["eval_loss"], oracle(**batch).loss.item()
 
 
-def _sharded(folder):
+def _evaluated_first(folder, first, options):
+    return _loss_after_one_step(folder, m.llama(), first=first, **options)
+
+
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [("own", {}), ("another", {}), ("own", {"torch_compile_backend": "eager"})],
+)
+def test_ranks_still_share_gradients_after_an_evaluation(first, options, tmp_path):
+    for loss, expected in on_ranks(2, _evaluated_first, tmp_path, first, options):
+        assert loss == pytest.approx(expected, rel=1e-6)
+
+
+def _sharded(folder, first):
     model = AutoModelForCausalLM.from_pretrained(
         folder, distributed_config=DistributedConfig(fsdp_size=2)
     )
     assert all(isinstance(weight, DTensor) for weight in model.parameters())
-    return _loss_after_one_step(folder, model)
+    return _loss_after_one_step(folder, model, first=first)
 
 
 @pytest.mark.skipif(
     not hasattr(Trainer, "_defer_fsdp_gradient_reduction"), reason="needs a newer Trainer"
 )
-def test_fsdp2_on_cpu_ranks_equals_one_big_batch(tmp_path):
+@pytest.mark.parametrize("first", [None, "own"])
+def test_fsdp2_on_cpu_ranks_equals_one_big_batch(first, tmp_path):
     m.llama().save_pretrained(tmp_path)
-    for loss, expected in on_ranks(2, _sharded, tmp_path):
+    for loss, expected in on_ranks(2, _sharded, tmp_path, first):
         assert loss == pytest.approx(expected, rel=1e-6)
 
 

@@ -318,6 +318,41 @@ def test_running_out_of_memory_mid_epoch_loses_and_doubles_no_row(tmp_path):
     assert sorted(rows[:60]) == sorted(rows[60:]) == ALL
 
 
+class Fails(tf.TrainerCallback):
+    def __init__(self, event):
+        setattr(self, event, self.once)
+        self.failed = False
+
+    def once(self, args, state, control, **kwargs):
+        if state.global_step == 3 and not self.failed:
+            self.failed = True
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_optimizer_step", "on_step_end"])
+def test_running_out_of_memory_elsewhere_never_starts_the_run_over(event, tmp_path):
+    args = m.arguments(tmp_path, **BUDGET, auto_find_batch_size=True)
+    trainer = m.RecordingTrainer(m.llama(), args, m.collate, DATA, callbacks=[Fails(event)])
+    if event == "on_step_begin":
+        trainer.train()
+        assert sorted(m.rows_of({"seen": trainer.seen})) == sorted(ALL * 2)
+    else:
+        with pytest.raises(torch.OutOfMemoryError, match="auto_find_batch_size can't help"):
+            trainer.train()
+
+
+def test_without_a_saved_scheduler_the_rate_starts_anew_and_resumes_from_there(tmp_path):
+    m.train(tmp_path, DATA, {**BUDGET, "save_only_model": True}, stop=9)
+    larger = {**BUDGET, "max_tokens_per_batch": 200, "save_strategy": "steps", "save_steps": 11}
+    with pytest.warns(UserWarning, match="holds no optimizer"):
+        rates = list(m.train(tmp_path, DATA, larger, resume=True)["rates"].values())
+    assert rates[0] == BUDGET["learning_rate"]
+    assert rates[-1] > 0
+    np.testing.assert_allclose(np.diff(rates), rates[1] - rates[0])
+    again = m.train(tmp_path / "new", DATA, larger, resume=str(tmp_path / "checkpoint-11"))
+    assert list(again["rates"].values()) == rates[2:]
+
+
 def test_on_several_ranks_the_error_names_the_batch_and_the_way_on(tmp_path):
     options = {"max_tokens_per_batch": 400, "auto_find_batch_size": True}
     for error in errors_on_ranks(2, m.train, tmp_path, DATA, options, None, None, CRAMPED):

@@ -75,16 +75,28 @@ def _step(folder, variant, ours):
         assert all(batch["input_ids"].numel() <= 400 for batch in trainer.get_train_dataloader())
     torch.manual_seed(0)
     trainer.train()
-    return m.weights_of(trainer.model) - before, trainer.evaluate()["eval_loss"]
+    trainer.evaluate()
+    logs = {name: value for log in trainer.state.log_history for name, value in log.items()}
+    own = ("rewards/margins", "logps/chosen") if variant == "dpo" else ("entropy",)
+    names = ["eval_loss", *own, *(f"eval_{name}" for name in own)]
+    return m.weights_of(trainer.model) - before, [logs[name] for name in names]
 
 
 @pytest.mark.parametrize("variant", ["padded", "padding-free", "completion-only", "lora", "dpo"])
-def test_one_step_and_the_eval_loss_equal_those_of_one_big_batch(variant, tmp_path):
-    ((expected, expected_loss),) = on_ranks(1, _step, tmp_path, variant, False)
+def test_one_step_and_the_logs_equal_those_of_one_big_batch(variant, tmp_path):
+    ((expected, expected_logs),) = on_ranks(1, _step, tmp_path, variant, False)
     assert np.abs(expected).max() > 1e-4
-    for change, loss in on_ranks(2, _step, tmp_path, variant, True):
+    for change, logs in on_ranks(2, _step, tmp_path, variant, True):
         np.testing.assert_allclose(change, expected, atol=1e-5)
-        assert loss == pytest.approx(expected_loss, rel=1e-5)
+        assert logs == pytest.approx(expected_logs, rel=1e-5, abs=1e-6)
+
+
+def test_a_dpo_loss_that_is_no_mean_over_rows_warns(tmp_path):
+    args = m.arguments(tmp_path, DPOConfig, bf16=False, loss_type=["sigmoid", "sft"], max_steps=1)
+    data = Dataset.from_dict({"prompt": texts(0), "chosen": texts(1), "rejected": texts(2)})
+    trainer = DPO(m.llama(), m.llama(), args, train_dataset=data, processing_class=m.tokenizer())
+    with pytest.warns(UserWarning, match="sft loss is not a mean over rows"):
+        trainer.train()
 
 
 def test_the_config_keeps_its_parents_fields_and_defaults(tmp_path):

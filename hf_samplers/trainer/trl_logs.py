@@ -1,0 +1,29 @@
+"""TRL logs plain means over batches, which would favour our batches of few, long rows."""
+
+from typing import Any
+
+import numpy as np
+
+
+class BatchCounts:
+    """The size, over all ranks, of each batch that TRL has noted since it last logged."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, list[float]] = {"train": [], "eval": []}
+
+    def add(self, trainer: Any, mode: str, counts: list[float]) -> None:
+        if _notes(trainer, mode) is not None:
+            self._counts[mode] += counts
+
+    def weigh(self, trainer: Any) -> None:
+        """Replace each list of values per batch by its weighted mean, just before TRL logs it."""
+        mode = "train" if trainer.model.training else "eval"
+        counts, self._counts[mode] = self._counts[mode], []
+        for values in (_notes(trainer, mode) or {}).values():
+            if len(values) == len(counts) and any(counts):
+                values[:] = [float(np.average(values, weights=counts))]
+
+
+def _notes(trainer: Any, mode: str) -> dict[str, list[float]] | None:
+    from_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+    return getattr(trainer, "_metrics", {}).get(mode) if from_trl else None
