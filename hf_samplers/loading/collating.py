@@ -78,7 +78,8 @@ def larger_than_planned(
             f"The collator returned {key} of shape {tuple(tensor.shape)}, where the lengths "
             f"predicted {planned}. The length column may be stale, the collator may pad to a "
             "fixed length or to a multiple that it doesn't declare as pad_to_multiple_of, or "
-            "tokens are added after measuring. Make the lengths count what the model receives."
+            "rows grew after they were measured, as under a random transform. Make the lengths "
+            "count the most that the model receives."
         )
         return message, bool(price <= settings.budget < price + excess * scales[k] / unit)
     return None

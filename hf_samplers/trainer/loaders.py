@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import asdict, replace
 from itertools import islice
+from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class LoadersMixin(Trainer):
 
     def __init__(self, *args: Any, length_function: RowLength | None = None, **kwargs: Any) -> None:
         self._length_function = length_function
-        self._measured: dict[int, tuple[Any, Measured]] = {}
+        self._measured: dict[tuple[int, int, str | None], tuple[Any, Measured]] = {}
         self._eval_loaders: dict[str, tuple[Any, Any, Loader]] = {}
         super().__init__(*args, **kwargs)
 
@@ -199,8 +200,8 @@ class LoadersMixin(Trainer):
 
     def _lengths(self, dataset: Any, ruler: Ruler) -> Measured:
         """Measuring row by row is slow, so the trainer's own data sets are measured once."""
-        known = self._measured.get(id(dataset))
-        if known is not None and len(known[1][0]) == len(dataset):
+        key = (id(dataset), length_hint(dataset), getattr(dataset, "_fingerprint", None))
+        if (known := self._measured.get(key)) is not None:
             return known[1]
         lengths, columns = ruler.dataset(dataset)
         if columns:
@@ -220,7 +221,7 @@ class LoadersMixin(Trainer):
             ruler.function or not isinstance(dataset, Dataset) or dataset.format["type"] == "custom"
         )
         if slow and any(dataset is own for own in (self.train_dataset, *held)):
-            self._measured[id(dataset)] = (dataset, (lengths, columns))
+            self._measured[key] = (dataset, (lengths, columns))
         return lengths, columns
 
     def _weights(self, dataset: Any) -> np.ndarray | None:

@@ -19,12 +19,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from ..loading.loader import Delivery, Loader, step_weights
 from ..loading.units import IGNORED, SHIFTED, count_items, resolve_unit, unit_of_model, unwrapped
 from .arguments import option
+from .inexact import inexact_loss, is_dpo
 from .loaders import LoadersMixin
 from .meter import Meter, batch_usage
 from .ragged import RaggedAccelerator
 from .trl_logs import BatchCounts
-
-_INEXACT_DPO_LOSSES = ("sft", "aot", "aot_unpaired")  # a mean over tokens; rows compared
 
 
 @contextmanager
@@ -51,6 +50,7 @@ class LossMixin(LoadersMixin):
     _meter: Meter
     _batch_counts: BatchCounts
     _unit: str | None = None
+    _unit_is_for: tuple[str, type] | None = None
     _own_count: torch.Tensor | None = None
     _broken_budget: str | None = None
     _in_batch_mean = False
@@ -65,16 +65,17 @@ class LossMixin(LoadersMixin):
         )
 
     def _loss_unit(self, inputs: Any) -> str:
-        if self._unit is None:
-            asked, known = option(self.args, "loss_unit"), unit_of_model(self.model)
-            model, _ = unwrapped(self.model)
+        asked, (model, _) = option(self.args, "loss_unit"), unwrapped(self.model)
+        # Both can be replaced between two calls of the trainer.
+        if self._unit is None or self._unit_is_for != (asked, type(model)):
+            self._unit_is_for, known = (asked, type(model)), unit_of_model(self.model)
             if self.label_smoother is not None and known in ("tokens", SHIFTED):
                 # The smoother replaces the model's loss, and has its own rule for shifting.
                 causal = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
                 known = SHIFTED if causal else "tokens"
-            if any(kind.__name__ == "DPOTrainer" for kind in type(self).__mro__):
-                known = "rows"
-                self._check_dpo_loss()
+            known = "rows" if is_dpo(self) else known
+            if asked != "none" and (message := inexact_loss(self)):
+                warnings.warn(message, stacklevel=2)
             self._unit = resolve_unit(asked, known, inputs, self._label_key)
             if asked == "auto" and known is None:
                 warnings.warn(
@@ -84,16 +85,6 @@ class LossMixin(LoadersMixin):
                     stacklevel=2,
                 )
         return self._unit
-
-    def _check_dpo_loss(self) -> None:
-        kinds = self.args.loss_type
-        for kind in [kinds] if isinstance(kinds, str) else kinds:
-            if kind in _INEXACT_DPO_LOSSES:
-                warnings.warn(
-                    f"DPO's {kind} loss is not a mean over rows, so it changes with the batching, "
-                    "and no weighting makes it that of one big batch.",
-                    stacklevel=3,
-                )
 
     def _count(self, batch: Delivery) -> int:
         return count_items(

@@ -13,7 +13,8 @@ from ..lengths.ruler import Measured, Ruler
 from ..loading.units import unwrapped
 from .arguments import option
 
-_PREFERENCE = ["prompt_ids", "chosen_ids", "rejected_ids"]
+_ANSWERS = ["chosen_ids", "rejected_ids"]
+_PREFERENCE = ["prompt_ids", *_ANSWERS]  # a reward model's answers include the prompt
 PAIRS = "preference pairs"  # stands in for a column name
 
 
@@ -23,8 +24,8 @@ class _ModelColumns:
     has_target: bool
 
     def __call__(self, present: Sequence[str]) -> list[str]:
-        if all(name in present for name in _PREFERENCE) and "length" not in present:
-            return _PREFERENCE
+        if all(name in present for name in _ANSWERS) and "length" not in present:
+            return [name for name in _PREFERENCE if name in present]
         if self.has_target and "labels" in present:
             if self.main_input is None:
                 return ["labels"]
@@ -37,9 +38,10 @@ class _ModelColumns:
 
 def _as_pairs(max_length: int | None, lengths: np.ndarray, names: list[str]) -> Measured:
     """Chosen and rejected each follow the prompt, and are padded together in one tensor."""
-    if names != _PREFERENCE:
+    if set(names) not in ({*_PREFERENCE}, {*_ANSWERS}):
         return lengths, names
-    longer = lengths[:, 0] + lengths[:, 1:].max(axis=1)
+    is_answer = np.isin(names, _ANSWERS)
+    longer = lengths[:, ~is_answer].sum(axis=1) + lengths[:, is_answer].max(axis=1)
     return 2 * (longer if max_length is None else np.minimum(longer, max_length)), [PAIRS]
 
 
@@ -47,12 +49,15 @@ def ruler_for(args: Any, model: Any, collator: Any, function: RowLength | None) 
     named = option(args, "length_columns")
     if named is None and args.length_column_name not in (None, "length"):
         named = args.length_column_name
+    pairs = partial(_as_pairs, getattr(collator, "max_length", None))
     if function is not None or named is not None:
-        return Ruler(ColumnChoice(named), function)
+        pads_together = type(collator).__name__ == "DataCollatorForPreference"
+        return Ruler(ColumnChoice(named), function, pairs if pads_together else None)
     model, _ = unwrapped(model)
     config = getattr(model, "config", None)
     main_input = getattr(model, "main_input_name", "input_ids")
     if main_input == "pixel_values" or getattr(config, "model_type", None) == "whisper":
         main_input = None
-    columns = _ModelColumns(main_input, getattr(config, "is_encoder_decoder", False))
-    return Ruler(columns, combine=partial(_as_pairs, getattr(collator, "max_length", None)))
+    # Under a classification head, an encoder-decoder's labels are classes and no target.
+    has_target = getattr(config, "is_encoder_decoder", False) and hasattr(model, "generate")
+    return Ruler(_ModelColumns(main_input, has_target), combine=pairs)

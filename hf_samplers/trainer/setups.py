@@ -31,7 +31,8 @@ def check_training(trainer: Any) -> None:
     if type(trainer)._get_train_sampler is not Trainer._get_train_sampler:
         raise TypeError(
             f"{type(trainer).__name__} has a sampler of its own (_get_train_sampler), which would "
-            "be ignored. Remove it, and express it with weight_column or row_repeats."
+            "be ignored. If it is yours, remove it and express it with weight_column or "
+            "row_repeats. Otherwise use that trainer without the mixin."
         )
     counts_tokens = trainer.model_accepts_loss_kwargs and trainer.args.average_tokens_across_devices
     if trainer.get_cp_size() > 1 and not (

@@ -268,3 +268,31 @@ def test_a_flattening_collator_is_detected_and_exact(tmp_path):
     oracle(**m.collate(list(data))).loss.backward()
     torch.optim.SGD(oracle.parameters(), 1.0).step()
     np.testing.assert_allclose(m.weights_of(trainer.model), m.weights_of(oracle), atol=1e-5)
+
+
+CLASS_WEIGHTS = torch.tensor([1.0, 5.0, 1.0])
+
+
+def _weighted_mean(out, labels, num_items_in_batch):
+    return torch.nn.CrossEntropyLoss(weight=CLASS_WEIGHTS)(out.logits, labels)
+
+
+def _weighted_sum(out, labels, num_items_in_batch):
+    total = cross_entropy(out.logits, labels, weight=CLASS_WEIGHTS, reduction="sum")
+    return total / num_items_in_batch
+
+
+@pytest.mark.parametrize(("function", "warned"), [(_weighted_mean, 1), (_weighted_sum, 0)])
+def test_a_class_weighted_mean_gets_one_warning(function, warned, tmp_path, recwarn):
+    args, data = m.arguments(tmp_path, max_steps=2), Dataset.from_dict(CLASSES)
+    SortishTrainer(m.bert(), args, m.collate, data, compute_loss_func=function).train()
+    assert sum("class-weighted" in str(warning.message) for warning in recwarn) == warned
+
+
+def test_the_unit_follows_a_replaced_model(tmp_path):
+    trainer = SortishTrainer(m.bert(), m.arguments(tmp_path, max_tokens_per_batch=64), m.collate)
+    trainer.evaluate(Dataset.from_dict(CLASSES))
+    trainer.model = trainer.model_wrapped = m.bert(tf.BertForMaskedLM)
+    data = Dataset.from_dict(TEXT)
+    expected = trainer.model.eval()(**m.collate(list(data))).loss.item()
+    assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected, rel=1e-6)

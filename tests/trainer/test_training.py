@@ -244,6 +244,21 @@ def test_draws_from_a_stream_are_refused_by_their_argument_names(option, tmp_pat
         trainer_for(tmp_path, stream, max_steps=1, **option).train()
 
 
+def test_an_encoder_decoders_classes_are_no_lengths(tmp_path):
+    data = Dataset.from_dict({"input_ids": [[5] * 10] * 8, "labels": [0, 1, 2, 30] * 2})
+    model = tf.T5ForSequenceClassification(m.t5().config)
+    trainer = SortishTrainer(model, m.arguments(tmp_path, max_tokens_per_batch=80), m.collate, data)
+    assert [len(batch["labels"]) for batch in trainer.get_train_dataloader()] == [8]
+
+
+def test_a_new_transform_is_measured_anew(tmp_path):
+    data = m.text_rows([20] * 8)
+    trainer = trainer_for(tmp_path, data, max_tokens_per_batch=40)
+    for length, batches in [(5, 1), (20, 4)]:
+        data.set_transform(lambda rows, n=length: {"input_ids": [r[:n] for r in rows["input_ids"]]})
+        assert len(trainer.get_train_dataloader()) == batches
+
+
 def test_data_parallel_and_a_sampler_of_ones_own_are_refused(tmp_path):
     trainer = trainer_for(tmp_path)
     trainer.args._n_gpu = 2

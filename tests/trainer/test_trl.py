@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers as tf
 from datasets import Dataset
 
 from hf_samplers import SortishArgumentsMixin, SortishTrainerMixin
@@ -24,6 +25,14 @@ class DPO(SortishTrainerMixin, trl.DPOTrainer):
 
 
 class DPOConfig(SortishArgumentsMixin, trl.DPOConfig):
+    pass
+
+
+class Reward(SortishTrainerMixin, trl.RewardTrainer):
+    pass
+
+
+class RewardConfig(SortishArgumentsMixin, trl.RewardConfig):
     pass
 
 
@@ -97,6 +106,21 @@ def test_a_dpo_loss_that_is_no_mean_over_rows_warns(tmp_path):
     trainer = DPO(m.llama(), m.llama(), args, train_dataset=data, processing_class=m.tokenizer())
     with pytest.warns(UserWarning, match="sft loss is not a mean over rows"):
         trainer.train()
+
+
+@pytest.mark.parametrize("columns", [None, ["rejected_ids", "chosen_ids"]])
+def test_a_reward_models_pairs_stay_within_the_budget(columns, tmp_path):
+    options = {"bf16": False, "max_tokens_per_batch": 90, "length_columns": columns}
+    trainer = Reward(
+        m.llama(tf.LlamaForSequenceClassification, num_labels=1),
+        m.arguments(tmp_path, RewardConfig, **options),
+        train_dataset=Dataset.from_dict({"chosen": texts(0), "rejected": [" w5"] * 13}),
+        processing_class=m.tokenizer(),
+    )
+    batches = [batch["input_ids"] for batch in trainer.get_train_dataloader()]
+    assert sum(map(len, batches)) == 26
+    assert 45 < max(batch.numel() for batch in batches) <= 90
+    assert trainer.train().training_loss > 0
 
 
 def test_the_config_keeps_its_parents_fields_and_defaults(tmp_path):
