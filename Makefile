@@ -17,7 +17,9 @@ lint: $(VENV)/.installed
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
-# Runs the notebooks again and keeps their outputs.
+# Runs the notebooks again and keeps their outputs, without progress bars and warnings' paths.
+notebooks: export HF_HUB_DISABLE_PROGRESS_BARS = 1
+notebooks: export PYTHONWARNINGS = ignore:IProgress
 notebooks: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
