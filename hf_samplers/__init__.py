@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .lengths import read_lengths
-    from .loading.prepare import prepare_loader
-    from .report.summary import make_report
-    from .samplers.batch import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
-    from .samplers.classic_loaders import CheckpointDataLoader, get_data_loader
-    from .samplers.distributed import (
+    from .compat.distributed import (
         DistributedProxySampler,
         DistributedSortishSampler,
         OrderedDistributedSampler,
         RepeatAugSampler,
     )
-    from .samplers.funasr import funasr_dataloader_kwargs
-    from .samplers.resumable import RandomSampler, SequentialSampler
+    from .compat.funasr import funasr_dataloader_kwargs
+    from .compat.loaders import CheckpointDataLoader, get_data_loader
+    from .compat.resumable import RandomSampler, SequentialSampler
+    from .lengths import read_lengths
+    from .loading.prepare import prepare_loader
+    from .report.summary import make_report
+    from .samplers.batch import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
     from .samplers.stream import TokenBudgetStream
     from .samplers.weights import loss_weights
     from .trainer.arguments import (
@@ -62,15 +62,15 @@ _MODULES = {
     "BalancedBatchSampler": ".samplers.batch",
     "SortishBatchSampler": ".samplers.batch",
     "TokenBudgetBatchSampler": ".samplers.batch",
-    "CheckpointDataLoader": ".samplers.classic_loaders",
-    "get_data_loader": ".samplers.classic_loaders",
-    "DistributedProxySampler": ".samplers.distributed",
-    "DistributedSortishSampler": ".samplers.distributed",
-    "OrderedDistributedSampler": ".samplers.distributed",
-    "RepeatAugSampler": ".samplers.distributed",
-    "funasr_dataloader_kwargs": ".samplers.funasr",
-    "RandomSampler": ".samplers.resumable",
-    "SequentialSampler": ".samplers.resumable",
+    "CheckpointDataLoader": ".compat.loaders",
+    "get_data_loader": ".compat.loaders",
+    "DistributedProxySampler": ".compat.distributed",
+    "DistributedSortishSampler": ".compat.distributed",
+    "OrderedDistributedSampler": ".compat.distributed",
+    "RepeatAugSampler": ".compat.distributed",
+    "funasr_dataloader_kwargs": ".compat.funasr",
+    "RandomSampler": ".compat.resumable",
+    "SequentialSampler": ".compat.resumable",
     "TokenBudgetStream": ".samplers.stream",
     "loss_weights": ".samplers.weights",
     "SortishArgumentsMixin": ".trainer.arguments",

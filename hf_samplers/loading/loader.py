@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 from ..planning import seeds
 from ..planning.settings import Settings, choice
 from .collating import larger_than_planned
-from .group import Group
 from .ordering import in_row_order, row_count, take_rows
 from .units import LOSS_UNITS, count_items, resolve_unit, unit_of_model
+from .world import World
 
 LossUnit = str | Callable[[Any], float]
 
@@ -60,7 +60,7 @@ class Loader(DataLoader[Any], DataLoaderStateMixin):
 
     _is_accelerate_prepared = True  # so that accelerator.prepare doesn't shard it again
 
-    def __init__(self, group: Group, dataset: Any, loss_unit: LossUnit, **kwargs: Any) -> None:
+    def __init__(self, group: World, dataset: Any, loss_unit: LossUnit, **kwargs: Any) -> None:
         if not kwargs.get("in_order", True):
             raise ValueError(
                 "in_order=False (dataloader_in_order) lets batches change steps, so no position "

@@ -17,11 +17,11 @@ from ..samplers.batch import PlannedBatchSampler
 from ..samplers.stream import TokenBudgetStream
 from .collating import is_padding_free, pad_multiple
 from .files import STATE_FILE, read_json, write_json
-from .group import Group, check_setup
 from .loader import Loader, LossUnit
 from .schedulers import realign
 from .streams import StreamLoader
 from .tables import TableLoader
+from .world import World, check_setup
 
 _loaders_made: WeakKeyDictionary[Accelerator, int] = WeakKeyDictionary()
 
@@ -48,7 +48,7 @@ def prepare_loader(
         **dataloader_kwargs: For `DataLoader`: `collate_fn`, `num_workers` and so on.
     """
     check_setup(accelerator)
-    group = Group.of(accelerator)
+    group = World.of(accelerator)
     loader = group.agree(
         lambda: _build(group, dataset, batch_sampler, loss_unit, dataloader_kwargs),
         lambda loader: loader._facts(),
@@ -63,7 +63,7 @@ def prepare_loader(
 
 
 def _build(
-    group: Group, dataset: Any, sampler: Any, loss_unit: LossUnit, kwargs: dict[str, Any]
+    group: World, dataset: Any, sampler: Any, loss_unit: LossUnit, kwargs: dict[str, Any]
 ) -> Loader:
     layout = (group.size, group.rank, group.accelerator.gradient_accumulation_steps)
     collator = kwargs.get("collate_fn")

@@ -10,8 +10,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..planning import seeds
 from ..samplers.rng import GlobalGenerators, borrowed
 from ..samplers.stream import TokenBudgetStream
-from ..samplers.stream_reader import Mark, Window
-from ..samplers.stream_source import Part, from_datasets
+from ..samplers.stream_reader import ReaderPosition, Window
+from ..samplers.stream_source import StreamPart, from_datasets
 from .collating import Collator
 
 
@@ -20,7 +20,7 @@ class Notes:
     """What the main process needs to know of a step."""
 
     worker: int
-    mark: Mark  # before the step
+    mark: ReaderPosition  # before the step
     ids: list[np.ndarray]
     lengths: list[np.ndarray]
     columns: list[str]
@@ -39,7 +39,7 @@ class StepReader(IterableDataset[Step | None]):
     stream: TokenBudgetStream
     collate: Collator
     epoch: int
-    marks: list[Mark]  # by worker
+    marks: list[ReaderPosition]  # by worker
     turn: int  # the worker whose step comes first
 
     def __iter__(self) -> Iterator[Step | None]:
@@ -56,7 +56,7 @@ class StepReader(IterableDataset[Step | None]):
             for end in range(done - done % size + size, len(window.plan) + 1, size):
                 yield self._step(part, worker, window, range(max(done, end - size), end))
 
-    def _step(self, part: Part, worker: int, window: Window, indices: range) -> Step:
+    def _step(self, part: StreamPart, worker: int, window: Window, indices: range) -> Step:
         settings, table = self.stream._settings, window.table
         path = (self.epoch * settings.shuffle, self.stream._rank or 0, worker, window.mark.start)
         # Row numbers sort by reader first, and then by place in the source.

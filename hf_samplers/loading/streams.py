@@ -10,19 +10,19 @@ from ..planning.settings import Settings, whole
 from ..planning.state import seal, unseal
 from ..samplers.rng import borrowed
 from ..samplers.stream import TokenBudgetStream
-from ..samplers.stream_reader import Mark
+from ..samplers.stream_reader import ReaderPosition
 from ..samplers.stream_source import from_datasets, shard_count, shuffle_seeds
 from .collating import on_global_generators
-from .group import Group, raise_from_any
 from .loader import Delivery, Loader, LossUnit
 from .stream_worker import Step, StepReader
+from .world import World, raise_from_any
 
 
 class _News(NamedTuple):
     """What a rank that has rows tells the others before each step."""
 
     worker: int
-    mark: Mark
+    mark: ReaderPosition
     is_last: bool
 
 
@@ -32,7 +32,7 @@ class StreamLoader(Loader):
     _saved_ranks: int
 
     def __init__(
-        self, group: Group, stream: TokenBudgetStream, loss_unit: LossUnit = "auto", **kwargs: Any
+        self, group: World, stream: TokenBudgetStream, loss_unit: LossUnit = "auto", **kwargs: Any
     ) -> None:
         super().__init__(group, stream, loss_unit, **kwargs)
         self._readers = min(self.num_workers, _useful_workers(stream, self.num_workers))
@@ -40,7 +40,7 @@ class StreamLoader(Loader):
         self._rewind()
 
     def _rewind(self) -> None:
-        self._marks = [[Mark()] * max(1, self._readers) for _ in range(self._group.size)]
+        self._marks = [[ReaderPosition()] * max(1, self._readers) for _ in range(self._group.size)]
         self._turns = [0] * self._group.size  # the worker whose step comes next
         self._done, self._at_end, self._resumed = 0, False, False
         self._loaded: dict[str, Any] | None = None
@@ -87,7 +87,9 @@ class StreamLoader(Loader):
         self._at_end, self._resumed = content["finished"], True
         self._loaded, self._saved_ranks = state, content["layout"]["num_replicas"]
         if mid_pass:
-            self._marks = [[Mark.from_dict(mark) for mark in marks] for marks in content["marks"]]
+            self._marks = [
+                [ReaderPosition.from_dict(mark) for mark in marks] for marks in content["marks"]
+            ]
             self._turns = list(content["turns"])
 
     def _twin(self) -> "StreamLoader":

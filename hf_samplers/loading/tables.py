@@ -14,8 +14,8 @@ from ..planning.settings import Settings
 from ..samplers.batch import PlannedBatchSampler
 from ..samplers.rng import borrowed
 from .collating import Collator, on_global_generators
-from .group import Group
 from .loader import Delivery, Loader, LossUnit
+from .world import World
 
 
 class _Ticket(NamedTuple):
@@ -75,7 +75,7 @@ class TableLoader(Loader):
 
     def __init__(
         self,
-        group: Group,
+        group: World,
         dataset: Any,
         batch_sampler: PlannedBatchSampler,
         loss_unit: LossUnit = "auto",

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from .settings import STRATA_NEEDED, Settings
-from .table import Table
+from .table import CostTable
 
 _UNEVEN_LENGTHS = 0.3  # standard deviation ÷ mean
 _NOTABLE_DRIFT = 0.1
 _LEAST_STEPS_KEPT = 0.85
 
 
-def mixes_poorly(table: Table, settings: Settings, drift: float) -> bool:
+def mixes_poorly(table: CostTable, settings: Settings, drift: float) -> bool:
     groups = settings.strategy != "balanced" and settings.cost == "padded"
     if not (groups and settings.shuffle) or settings.sort_window == 1:
         return False
@@ -23,7 +23,7 @@ def mixes_poorly(table: Table, settings: Settings, drift: float) -> bool:
     return bool(settings.strata < STRATA_NEEDED and uneven and drift > _NOTABLE_DRIFT)
 
 
-def better_mixed(table: Table, settings: Settings) -> Settings | None:
+def better_mixed(table: CostTable, settings: Settings) -> Settings | None:
     """The same step in more and smaller batches, if the rows allow that."""
     factor = math.ceil(STRATA_NEEDED / settings.strata)
     if settings.batch_size is not None:
@@ -65,7 +65,7 @@ def with_fewer_rows(settings: Settings, most: int) -> Settings | None:
     return replace(settings, batch_size=size, accumulation_steps=product // size)
 
 
-def longest_cost(table: Table) -> float:
+def longest_cost(table: CostTable) -> float:
     """The lowest budget that makes no further row oversize."""
     return float(np.delete(table.costs, table.oversize).max(initial=0))
 

@@ -10,17 +10,21 @@ from .batching import Batching, Grouped, Packed, Windowed
 from .cost import batch_costs
 from .plan import Batches
 from .settings import Settings
-from .table import Table
+from .table import CostTable
 
 # From the batches' costs and widths to a grid of steps, in running order.
 Dealer = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-class Pool:
+class RowsToBatch:
     """Rows to be batched together: `rows` in their drawn order, or None for the whole table."""
 
     def __init__(
-        self, table: Table, settings: Settings, rows: np.ndarray | None, window: int | None = None
+        self,
+        table: CostTable,
+        settings: Settings,
+        rows: np.ndarray | None,
+        window: int | None = None,
     ) -> None:
         self.table, self.settings = table, settings
         self.rows = table.kept if rows is None and len(table.oversize) else rows
@@ -53,7 +57,7 @@ class Pool:
             return full // settings.batches_per_step
         return self.fewest // settings.batches_per_step
 
-    def trimmed(self, steps: int) -> "Pool":
+    def trimmed(self, steps: int) -> "RowsToBatch":
         """Without the last rows, as far as they don't fit in `steps` steps."""
         assert self.rows is not None
         count, pool = steps * self.settings.batches_per_step, self
@@ -66,7 +70,7 @@ class Pool:
                     np.searchsorted(np.cumsum(places), count * self.settings.most_rows, "right")
                 )
             size = max(count, min(size, pool.size - 1))
-            pool = Pool(self.table, self.settings, self.rows[:size], self.window)
+            pool = RowsToBatch(self.table, self.settings, self.rows[:size], self.window)
         return pool
 
     def arrange(

@@ -10,7 +10,7 @@ import numpy as np
 from .plan import Batches, checksum
 from .settings import Settings
 from .split import split_steps, steps_fit
-from .table import Table
+from .table import CostTable
 
 _CHUNK_ROWS = 1 << 16  # split at a time, so that the first batch comes soon
 _BULK_CHUNKS = 8  # at a time where all are wanted, which saves NumPy's overhead per call
@@ -20,7 +20,7 @@ _BULK_CHUNKS = 8  # at a time where all are wanted, which saves NumPy's overhead
 class BalancedPlan:
     """Step k holds `rows[bounds[k]:bounds[k + 1]]`. Splitting one step never affects another."""
 
-    table: Table
+    table: CostTable
     settings: Settings
     rows: np.ndarray
     bounds: np.ndarray
@@ -29,7 +29,7 @@ class BalancedPlan:
 
     @classmethod
     def of(
-        cls, table: Table, settings: Settings, layers: list[np.ndarray], left_out: np.ndarray
+        cls, table: CostTable, settings: Settings, layers: list[np.ndarray], left_out: np.ndarray
     ) -> "BalancedPlan":
         """Fill steps from each layer of rows in turn. Only a layer's last step can be short."""
         size = settings.rows_per_step

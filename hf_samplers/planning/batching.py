@@ -11,7 +11,7 @@ from .cost import total
 from .cut import cut_classes, cut_evenly, cut_finer, cut_sequence, splice
 from .pack import pack, pack_tightly
 from .settings import Settings
-from .table import Table
+from .table import CostTable
 
 
 class Batching(Protocol):
@@ -26,7 +26,7 @@ class Batching(Protocol):
 class _ByClass:
     """Batch shapes come from the class sizes alone, so they are cut once and refilled."""
 
-    def __init__(self, table: Table, rows: np.ndarray | None, settings: Settings) -> None:
+    def __init__(self, table: CostTable, rows: np.ndarray | None, settings: Settings) -> None:
         self.settings = settings
         self.tops = table.classes.tops
         self.order, self.counts = table.classes.sort(rows)
@@ -108,7 +108,7 @@ class Packed(_ByClass):
 class Windowed:
     """Rows keep their order, but for sorting within each run of `window` rows."""
 
-    def __init__(self, table: Table, rows: np.ndarray, settings: Settings, window: int) -> None:
+    def __init__(self, table: CostTable, rows: np.ndarray, settings: Settings, window: int) -> None:
         self.settings = settings
         self.rows = rows
         if window > 1 and settings.cost == "padded":

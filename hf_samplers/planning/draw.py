@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .settings import MAX_ROWS, Settings
-from .table import Table
+from .table import CostTable
 
 _DRAWS_PER_STRATUM = 16
 
@@ -29,7 +29,7 @@ def check_weights(weights: Any, rows: int) -> np.ndarray:
 class Draw:
     """Draws an epoch's rows, and parts them into layers that hold a row's copies apart."""
 
-    def __init__(self, table: Table, settings: Settings, weights: np.ndarray | None) -> None:
+    def __init__(self, table: CostTable, settings: Settings, weights: np.ndarray | None) -> None:
         self.table, self.settings, self.weights = table, settings, weights
         candidates = len(table) - len(table.dropped)
         if candidates == 0:

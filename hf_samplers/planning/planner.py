@@ -11,12 +11,12 @@ import numpy as np
 
 from . import seeds
 from .advice import sizes, spelled, with_fewer_rows
-from .arrange import Pool
+from .arrange import RowsToBatch
 from .balanced import BalancedPlan
 from .draw import Draw
 from .plan import Batches, Plan
 from .settings import Settings
-from .table import Table
+from .table import CostTable
 
 # Saved states name this. A change to any plan needs a new number, and the old code kept.
 PLANNER_VERSION = 1
@@ -27,7 +27,11 @@ Permutation = Callable[[int, int], np.ndarray]
 
 class Planner:
     def __init__(
-        self, table: Table, settings: Settings, weights: np.ndarray | None, stock_order: Permutation
+        self,
+        table: CostTable,
+        settings: Settings,
+        weights: np.ndarray | None,
+        stock_order: Permutation,
     ) -> None:
         self.table, self.settings, self.weights = table, settings, weights
         self.draw = Draw(table, settings, weights)
@@ -49,7 +53,7 @@ class Planner:
         same_prices = (
             replace(self.settings, **{k: getattr(settings, k) for k in layout}) == settings
         )
-        table = self.table if same_prices else Table(self.table.lengths, settings)
+        table = self.table if same_prices else CostTable(self.table.lengths, settings)
         return Planner(table, settings, self.weights, self._stock_order)
 
     @cached_property
@@ -84,12 +88,14 @@ class Planner:
         return steps
 
     @cached_property
-    def _everything(self) -> Pool:
-        return Pool(self.table, self.settings, None)
+    def _everything(self) -> RowsToBatch:
+        return RowsToBatch(self.table, self.settings, None)
 
-    def _pools(self, rng: np.random.RandomState) -> list[Pool]:
+    def _pools(self, rng: np.random.RandomState) -> list[RowsToBatch]:
         layers = self.draw.layers(self.draw.rows(rng))
-        return [Pool(self.table, self.settings, x, self.settings.sort_window) for x in layers]
+        return [
+            RowsToBatch(self.table, self.settings, x, self.settings.sort_window) for x in layers
+        ]
 
     def _steps_with_margin(self) -> int:
         """Steps per layer, from trial epochs, where the number of batches varies by epoch."""
@@ -132,7 +138,7 @@ class Planner:
         rng = self._rng(seeds.ARRANGE, epoch)
         return self._join([self._arrange(pool, steps, rng) for pool in pools], self._undrawn)
 
-    def _fitting_pools(self, epoch: int, steps: int) -> list[Pool]:
+    def _fitting_pools(self, epoch: int, steps: int) -> list[RowsToBatch]:
         count = steps * self.settings.batches_per_step
         for attempt in itertools.count():
             pools = self._pools(self._rng(seeds.DRAW, epoch, attempt))
@@ -144,12 +150,12 @@ class Planner:
                 break
         return pools
 
-    def _widened(self, pool: Pool, count: int) -> Pool:
+    def _widened(self, pool: RowsToBatch, count: int) -> RowsToBatch:
         while pool.window and pool.fewest > count:
-            pool = Pool(self.table, self.settings, pool.rows, pool.window * 2)
+            pool = RowsToBatch(self.table, self.settings, pool.rows, pool.window * 2)
         return pool
 
-    def _arrange(self, pool: Pool, steps: int, rng: np.random.RandomState) -> Batches:
+    def _arrange(self, pool: RowsToBatch, steps: int, rng: np.random.RandomState) -> Batches:
         if not self.settings.drop_last:
             return pool.arrange(steps, rng)
         assert pool.rows is not None
@@ -221,7 +227,7 @@ class Planner:
         if settings.strategy == "balanced":
             self._check_fit(lambda p: BalancedPlan.of(p.table, p.settings, layers, left_out).fits())
             return BalancedPlan.of(self.table, settings, layers, left_out)
-        pools = [Pool(self.table, settings, layer, settings.sort_window) for layer in layers]
+        pools = [RowsToBatch(self.table, settings, layer, settings.sort_window) for layer in layers]
         return self._join([self._arrange(p, p.whole_steps(), rng) for p in pools], left_out)
 
 

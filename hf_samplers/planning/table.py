@@ -9,7 +9,7 @@ from .classes import Classes, classify
 from .settings import Settings
 
 
-class Table:
+class CostTable:
     """Depends on neither the ranks nor the epoch. Raises for oversize rows if asked to."""
 
     def __init__(self, lengths: np.ndarray, settings: Settings) -> None:

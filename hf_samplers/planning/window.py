@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from . import deal, seeds
-from .arrange import Pool
+from .arrange import RowsToBatch
 from .plan import Batches
 from .settings import Settings
-from .table import Table
+from .table import CostTable
 
 
 def plan_window(
-    table: Table, settings: Settings, reader: tuple[int, int, int], first_step: int, last: bool
+    table: CostTable, settings: Settings, reader: tuple[int, int, int], first_step: int, last: bool
 ) -> tuple[Batches | None, int]:
     """One rank's steps for a window, and how many of its rows they use up.
 
@@ -20,7 +20,7 @@ def plan_window(
     `reader` is the epoch, the worker and the rank.
     """
     alone = replace(settings, num_replicas=1, drop_last=settings.drop_last or not last)
-    pool = Pool(table, alone, table.kept, 1 if settings.sort_window == 1 else None)
+    pool = RowsToBatch(table, alone, table.kept, 1 if settings.sort_window == 1 else None)
     steps = pool.whole_steps()
     if not last and settings.max_tokens:
         # The final batch got what was left, and the rows to come may fill it.

@@ -10,7 +10,7 @@ from ..planning.metrics import Usage
 from ..planning.plan import Batches
 from ..planning.planner import Planner
 from ..planning.settings import Settings
-from ..planning.table import Table
+from ..planning.table import CostTable
 from ..samplers.rng import stock_order
 
 
@@ -42,7 +42,7 @@ class Outcome:
 
 
 def planner_for(lengths: np.ndarray, settings: Settings) -> Planner:
-    return Planner(Table(lengths, settings), settings, None, stock_order)
+    return Planner(CostTable(lengths, settings), settings, None, stock_order)
 
 
 def planned(lengths: np.ndarray, settings: Settings) -> Outcome:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..lengths.columns import DEFAULT_COLUMNS
-from ..lengths.ruler import Ruler
+from ..lengths.reader import LengthReader
 from ..planning import advice
 from ..planning.settings import Settings, positive
-from ..planning.table import Table
+from ..planning.table import CostTable
 from . import render
 from .compare import Outcome, at_random, budget_for_steps, planned
 
@@ -85,7 +85,7 @@ def make_report(
         columns: As for `read_lengths`.
         max_length: Count longer rows as cut to this length.
     """
-    lengths, names = Ruler.of(columns).dataset(data)
+    lengths, names = LengthReader.of(columns).dataset(data)
     if max_length is not None:
         limit = positive("max_length", max_length)
         lengths = np.minimum(lengths, int(limit) if limit.is_integer() else limit)
@@ -131,20 +131,22 @@ def _with_budget(lengths: np.ndarray, rows: Settings, budget: float) -> Settings
         rows, strategy="token_budget", batch_size=None, max_tokens=budget, oversize="alone"
     )
     return (
-        settings if len(Table(lengths, settings).oversize) else replace(settings, oversize="error")
+        settings
+        if len(CostTable(lengths, settings).oversize)
+        else replace(settings, oversize="error")
     )
 
 
 def _suggest(lengths: np.ndarray, budgeted: Outcome) -> tuple[Settings, list[str]]:
     """The settings to train with, and what the user should know about them."""
     settings, notes = budgeted.settings, []
-    table = Table(lengths, settings)
+    table = CostTable(lengths, settings)
     if settings.batches_per_step == 1:
         notes.append("balanced equals random here: a step of one batch can't be split.")
     if advice.mixes_poorly(table, settings, budgeted.usage.drift):
         batch_size = max(1, round(len(lengths) / len(budgeted.plan)))
         settings = advice.better_mixed(table, settings) or advice.as_balanced(settings, batch_size)
-        usage, table = planned(lengths, settings).usage, Table(lengths, settings)
+        usage, table = planned(lengths, settings).usage, CostTable(lengths, settings)
         remedy = "a smaller budget and more accumulation" if settings.max_tokens else "random steps"
         notes.append(
             "A step has too few batches to mix short and long rows, which can raise the loss. So "

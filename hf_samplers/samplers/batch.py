@@ -13,7 +13,7 @@ from ..planning.cursor import Cursor
 from ..planning.draw import check_weights
 from ..planning.planner import Planner
 from ..planning.settings import Settings, flag, whole
-from ..planning.table import Table
+from ..planning.table import CostTable
 from . import job
 from .rng import stock_order
 
@@ -84,7 +84,7 @@ class PlannedBatchSampler(Sampler[list[int]]):
         self._num_replicas, self._accumulation_steps = num_replicas, accumulation_steps
         self._rank = None if rank is None else job.check_rank(rank, num_replicas)
         self._allow_fillers = flag("allow_fillers", allow_fillers)
-        table = Table(_narrow(read_lengths(lengths)), settings)
+        table = CostTable(_narrow(read_lengths(lengths)), settings)
         if weights is not None:
             weights = check_weights(weights, len(table))
         self._cursor = Cursor(Planner(table, settings, weights, stock_order))

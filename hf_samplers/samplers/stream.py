@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ..lengths.reader import LengthReader
 from ..lengths.rows import RowLength
-from ..lengths.ruler import Ruler
 from ..lengths.sources import check_one_split
 from ..planning.planner import PLANNER_VERSION
 from ..planning.settings import Settings, whole
 from ..planning.state import seal, unseal
 from . import job
-from .stream_reader import DEFAULT_WINDOW, Mark, Window, read_windows
-from .stream_source import Part, pipeline, shard_count, shuffle_seeds
+from .stream_reader import DEFAULT_WINDOW, ReaderPosition, Window, read_windows
+from .stream_source import StreamPart, pipeline, shard_count, shuffle_seeds
 
 _NEED_A_TABLE = ("weights", "num_samples", "replacement", "repeats", "agreed_steps")
 
@@ -46,7 +46,7 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         max_tokens: float | None = None,
         *,
         batch_size: int | None = None,
-        length_columns: str | Sequence[str] | RowLength | Ruler | None = None,
+        length_columns: str | Sequence[str] | RowLength | LengthReader | None = None,
         sort_window: int | None = DEFAULT_WINDOW,
         num_replicas: int | None = None,
         rank: int | None = None,
@@ -74,12 +74,12 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         )
         self._num_replicas, self._accumulation_steps = num_replicas, accumulation_steps
         self._rank = None if rank is None else job.check_rank(rank, num_replicas)
-        self._ruler = Ruler.of(length_columns)
+        self._length_reader = LengthReader.of(length_columns)
         self._columns: list[str] = []
         self._splits_workers = source_splits_workers
         # The epoch, and whether a worker's copy has run. Persistent workers see only shared memory.
         self._shared = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
-        self._mark, self._mark_epoch = Mark(), 0
+        self._mark, self._mark_epoch = ReaderPosition(), 0
         # A loaded state's content, where passes begin until one has run to the end.
         self._loaded: dict[str, Any] | None = None
 
@@ -106,12 +106,12 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         return replace(self._settings, num_replicas=size)
 
     def _measure(self, rows: list[Any]) -> np.ndarray:
-        lengths, self._columns = self._ruler.rows(rows)
+        lengths, self._columns = self._length_reader.rows(rows)
         return lengths
 
-    def _read(self, epoch: int, mark: Mark) -> tuple[Part, Iterator[Window]]:
+    def _read(self, epoch: int, mark: ReaderPosition) -> tuple[StreamPart, Iterator[Window]]:
         settings, worker, rank = self._resolve(), get_worker_info(), self._rank or 0
-        part = Part(self.dataset, settings.num_replicas, rank, epoch, self._splits_workers)
+        part = StreamPart(self.dataset, settings.num_replicas, rank, epoch, self._splits_workers)
         reader = (epoch, worker.id if worker else 0, rank)
         return part, read_windows(part, mark, settings, self._measure, reader)
 
@@ -123,9 +123,9 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         """Start `epoch`. The current epoch keeps a loaded position."""
         self._shared[0] = whole("epoch", epoch, least=0)
 
-    def _position(self) -> Mark:
+    def _position(self) -> ReaderPosition:
         if self._mark_epoch != self.epoch:
-            self._mark, self._mark_epoch, self._loaded = Mark(), self.epoch, None
+            self._mark, self._mark_epoch, self._loaded = ReaderPosition(), self.epoch, None
         return self._mark
 
     def __iter__(self) -> Iterator[list[Any]]:
@@ -135,7 +135,9 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         if self._loaded is not None:
             # A state loaded in the main process must not be followed by several workers.
             self._check_layout(self._loaded["layout"], self._own_reader()[0])
-        self._mark = Mark.from_dict(self._loaded["mark"]) if self._loaded else Mark()
+        self._mark = (
+            ReaderPosition.from_dict(self._loaded["mark"]) if self._loaded else ReaderPosition()
+        )
         return self._batches()
 
     def _batches(self) -> Iterator[list[Any]]:
@@ -191,5 +193,5 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
                 "each rank's own, or use prepare_loader, whose state holds them all."
             )
         self.set_epoch(content["epoch"])
-        self._mark, self._mark_epoch = Mark.from_dict(content["mark"]), content["epoch"]
+        self._mark, self._mark_epoch = ReaderPosition.from_dict(content["mark"]), content["epoch"]
         self._loaded = content

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ..lengths.ruler import in_python
+from ..lengths.reader import in_python
 from ..planning.plan import Batches, checksum
 from ..planning.settings import Settings
-from ..planning.table import Table
+from ..planning.table import CostTable
 from ..planning.window import plan_window
-from .stream_source import Part, Snapshot
+from .stream_source import Snapshot, StreamPart
 
 DEFAULT_WINDOW = 4096
 _SNAPSHOTS_PER_WINDOW = 8
 
 
 @dataclass(frozen=True)
-class Mark:
+class ReaderPosition:
     """Where a reader is: the window that starts at row `start` of its part, and a batch in it."""
 
     start: int = 0
@@ -30,21 +30,21 @@ class Mark:
     snapshot: Snapshot = Snapshot()
 
     @classmethod
-    def from_dict(cls, content: dict[str, Any]) -> "Mark":
+    def from_dict(cls, content: dict[str, Any]) -> "ReaderPosition":
         return cls(**{**content, "snapshot": Snapshot(**content["snapshot"])})
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    mark: Mark  # at its first batch that is still due
+    mark: ReaderPosition  # at its first batch that is still due
     rows: list[Any]
-    table: Table
+    table: CostTable
     plan: Batches
 
     def take(self, numbers: list[int]) -> list[Any]:
         return list(in_python([self.rows[number] for number in numbers]))
 
-    def after(self, index: int) -> Mark:
+    def after(self, index: int) -> ReaderPosition:
         return replace(self.mark, done=index + 1)
 
 
@@ -52,7 +52,11 @@ Measure = Callable[[list[Any]], np.ndarray]
 
 
 def read_windows(
-    part: Part, mark: Mark, settings: Settings, measure: Measure, reader: tuple[int, int, int]
+    part: StreamPart,
+    mark: ReaderPosition,
+    settings: Settings,
+    measure: Measure,
+    reader: tuple[int, int, int],
 ) -> Iterator[Window]:
     """`reader` is the epoch, the worker and the rank. The window of `mark` is read again."""
     buffer = _Buffer(part, mark, settings.sort_window or DEFAULT_WINDOW)
@@ -85,22 +89,22 @@ def read_windows(
             return
         rows.clear()  # the reader may still hold this window while the next one is filled
         steps = 0 if plan is None else len(plan) // plan.per_step
-        mark = Mark(mark.start + used, mark.steps + steps, snapshot=buffer.drop(used))
+        mark = ReaderPosition(mark.start + used, mark.steps + steps, snapshot=buffer.drop(used))
         size = buffer.window
 
 
-def _place(mark: Mark) -> str:
+def _place(mark: ReaderPosition) -> str:
     return f"Counting from row {mark.start} of this reader's part of the stream"
 
 
-def _table(lengths: np.ndarray, settings: Settings, mark: Mark) -> Table:
+def _table(lengths: np.ndarray, settings: Settings, mark: ReaderPosition) -> CostTable:
     try:
-        return Table(lengths, settings)
+        return CostTable(lengths, settings)
     except ValueError as error:
         raise ValueError(f"{_place(mark)}: {error}") from None
 
 
-def _replayed(part: Part, mark: Mark, window: int) -> "_Buffer":
+def _replayed(part: StreamPart, mark: ReaderPosition, window: int) -> "_Buffer":
     """The source's own state led to other rows: fall back on reading from its start."""
     if not mark.snapshot.rows:
         raise ValueError(
@@ -115,7 +119,7 @@ def _replayed(part: Part, mark: Mark, window: int) -> "_Buffer":
 class _Buffer:
     """The rows from the current window's start on, and snapshots of the source among them."""
 
-    def __init__(self, part: Part, mark: Mark, window: int) -> None:
+    def __init__(self, part: StreamPart, mark: ReaderPosition, window: int) -> None:
         self.part, self.window, self.start = part, window, mark.start
         self._source = part.open(mark.snapshot, mark.start)
         self._rows: list[Any] = []

@@ -78,7 +78,7 @@ class Snapshot:
     state: Any = None
 
 
-class Part:
+class StreamPart:
     """Whole shards where they go round, and otherwise every n-th row."""
 
     def __init__(

@@ -11,22 +11,22 @@ from datasets import Dataset
 
 from ..lengths.checks import warn_if_padded
 from ..lengths.columns import ColumnChoice
+from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
-from ..lengths.ruler import Measured, Ruler
 from ..lengths.sources import is_stream, measure
 from ..loading.collating import is_padding_free, on_global_generators, pad_multiple
-from ..loading.group import Group
 from ..loading.loader import Loader
 from ..loading.streams import StreamLoader
 from ..loading.tables import TableLoader
 from ..loading.units import unwrapped
+from ..loading.world import World
 from ..planning.advice import longest_cost
 from ..planning.settings import Settings
 from ..samplers.batch import PlannedBatchSampler
 from ..samplers.stream import TokenBudgetStream
 from ..samplers.stream_source import from_datasets
 from .arguments import needing_a_table, option, training_settings
-from .measuring import PAIRS, ruler_for
+from .measuring import PAIRS, length_reader_for
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -47,8 +47,8 @@ class LoadersMixin(Trainer):
         super().__init__(*args, **kwargs)
 
     @property
-    def _group(self) -> Group:
-        return Group(self.accelerator, self.get_tp_size() * self.get_cp_size())
+    def _group(self) -> World:
+        return World(self.accelerator, self.get_tp_size() * self.get_cp_size())
 
     def get_train_dataloader(self) -> Loader:
         if self.train_dataset is None:
@@ -144,7 +144,7 @@ class LoadersMixin(Trainer):
     def _build_loader(self, dataset: Any, settings: Settings, training: bool) -> Loader:
         args, group = self.args, self._group
         collator = on_global_generators(self.data_collator)
-        ruler = ruler_for(args, self.model, collator, self._length_function)
+        reader = length_reader_for(args, self.model, collator, self._length_function)
         purpose = "training" if training else "evaluation"
         workers = {
             "num_workers": args.dataloader_num_workers,
@@ -157,12 +157,12 @@ class LoadersMixin(Trainer):
         }
         layout = (group.size, group.rank, settings.accumulation_steps)
         if is_stream(dataset):
-            stream = self._stream(dataset, settings, ruler, training)
+            stream = self._stream(dataset, settings, reader, training)
             stream._bind(*layout)
             # With one reader per rank, the rows' numbers are their places in the stream.
             workers["num_workers"] = min(args.dataloader_num_workers, np.inf if training else 1)
             return StreamLoader(group, stream, **workers)
-        lengths, columns = self._lengths(dataset, ruler)
+        lengths, columns = self._lengths(dataset, reader)
         settings = self._with_collator(settings, dataset, lengths, columns)
         weights = self._weights(dataset) if training else None
         sampler = PlannedBatchSampler(lengths, settings, weights=weights, **_keywords(settings))
@@ -175,7 +175,7 @@ class LoadersMixin(Trainer):
         return loader
 
     def _stream(
-        self, dataset: Any, settings: Settings, ruler: Ruler, training: bool
+        self, dataset: Any, settings: Settings, reader: LengthReader, training: bool
     ) -> TokenBudgetStream:
         if isinstance(dataset, TokenBudgetStream):
             return dataset
@@ -188,22 +188,22 @@ class LoadersMixin(Trainer):
         # Another kind of source might not give a row again once it has been looked at.
         rounds = pad_multiple(self.data_collator) > 1 and from_datasets(dataset)
         if rounds and (first := list(islice(dataset, 1))):
-            sample = ruler.rows(first)
+            sample = reader.rows(first)
         settings = self._with_collator(settings, dataset, *sample)
         return TokenBudgetStream(
             dataset,
             settings.max_tokens,
             batch_size=settings.batch_size,
-            length_columns=ruler,
+            length_columns=reader,
             **_keywords(settings),
         )
 
-    def _lengths(self, dataset: Any, ruler: Ruler) -> Measured:
+    def _lengths(self, dataset: Any, reader: LengthReader) -> Measured:
         """Measuring row by row is slow, so the trainer's own data sets are measured once."""
         key = (id(dataset), length_hint(dataset), getattr(dataset, "_fingerprint", None))
         if (known := self._measured.get(key)) is not None:
             return known[1]
-        lengths, columns = ruler.dataset(dataset)
+        lengths, columns = reader.dataset(dataset)
         if columns:
             warn_if_padded(lengths, columns)
         empty = np.flatnonzero(lengths.reshape(len(lengths), -1)[:, 0] == 0)
@@ -218,7 +218,9 @@ class LoadersMixin(Trainer):
             else [self.eval_dataset]
         )
         slow = (
-            ruler.function or not isinstance(dataset, Dataset) or dataset.format["type"] == "custom"
+            reader.function
+            or not isinstance(dataset, Dataset)
+            or dataset.format["type"] == "custom"
         )
         if slow and any(dataset is own for own in (self.train_dataset, *held)):
             self._measured[key] = (dataset, (lengths, columns))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..lengths.columns import DEFAULT_COLUMNS, ColumnChoice, first_of
+from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
-from ..lengths.ruler import Measured, Ruler
 from ..loading.units import unwrapped
 from .arguments import option
 
@@ -45,14 +45,16 @@ def _as_pairs(max_length: int | None, lengths: np.ndarray, names: list[str]) -> 
     return 2 * (longer if max_length is None else np.minimum(longer, max_length)), [PAIRS]
 
 
-def ruler_for(args: Any, model: Any, collator: Any, function: RowLength | None) -> Ruler:
+def length_reader_for(
+    args: Any, model: Any, collator: Any, function: RowLength | None
+) -> LengthReader:
     named = option(args, "length_columns")
     if named is None and args.length_column_name not in (None, "length"):
         named = args.length_column_name
     pairs = partial(_as_pairs, getattr(collator, "max_length", None))
     if function is not None or named is not None:
         pads_together = type(collator).__name__ == "DataCollatorForPreference"
-        return Ruler(ColumnChoice(named), function, pairs if pads_together else None)
+        return LengthReader(ColumnChoice(named), function, pairs if pads_together else None)
     model, _ = unwrapped(model)
     config = getattr(model, "config", None)
     main_input = getattr(model, "main_input_name", "input_ids")
@@ -60,4 +62,4 @@ def ruler_for(args: Any, model: Any, collator: Any, function: RowLength | None) 
         main_input = None
     # Under a classification head, an encoder-decoder's labels are classes and no target.
     has_target = getattr(config, "is_encoder_decoder", False) and hasattr(model, "generate")
-    return Ruler(_ModelColumns(main_input, has_target), combine=pairs)
+    return LengthReader(_ModelColumns(main_input, has_target), combine=pairs)

@@ -7,8 +7,8 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from ..loading.group import check_setup
 from ..loading.units import SHIFTED, unit_of_model
+from ..loading.world import check_setup
 
 
 def check_trainer(trainer: Any) -> None:

@@ -8,7 +8,7 @@ from ..messages import logger
 from ..planning import advice, seeds
 from ..planning.metrics import Usage, random_batches
 from ..planning.settings import Settings
-from ..planning.table import Table
+from ..planning.table import CostTable
 
 _SAMPLE_ROWS = 200_000
 
@@ -51,7 +51,7 @@ def announce(loader: Loader, quiet: bool) -> None:
         )
 
 
-def _remedy(table: Table, settings: Settings, batch_size: int) -> str:
+def _remedy(table: CostTable, settings: Settings, batch_size: int) -> str:
     balanced = advice.spelled(advice.as_arguments(advice.as_balanced(settings, batch_size)))
     if (better := advice.better_mixed(table, settings)) is None:
         return (

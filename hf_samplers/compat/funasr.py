@@ -7,8 +7,8 @@ import numpy as np
 from ..lengths import read_lengths
 from ..planning.cursor import Cursor
 from ..planning.settings import Settings, choice, positive, whole
-from . import job
-from .batch import PlannedBatchSampler
+from ..samplers import job
+from ..samplers.batch import PlannedBatchSampler
 
 
 def funasr_dataloader_kwargs(dataset: Any, **options: Any) -> dict[str, Any]:

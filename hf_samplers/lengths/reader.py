@@ -24,16 +24,16 @@ def in_python(rows: list[Any]) -> Iterable[Any]:
 
 
 @dataclass(frozen=True)
-class Ruler:
+class LengthReader:
     choose: Chooser
     function: RowLength | None = None
     # Turns the chosen columns into what the collator will make of them.
     combine: Callable[[np.ndarray, list[str]], Measured] | None = None
 
     @classmethod
-    def of(cls, columns: Any) -> "Ruler":
+    def of(cls, columns: Any) -> "LengthReader":
         """From `columns` as `read_lengths` takes them."""
-        if isinstance(columns, Ruler):
+        if isinstance(columns, LengthReader):
             return columns
         return cls(ColumnChoice(None), columns) if callable(columns) else cls(ColumnChoice(columns))
 

@@ -14,12 +14,12 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Group:
+class World:
     accelerator: Accelerator
     members: int  # neighbouring processes that share each batch: tensor × context parallelism
 
     @classmethod
-    def of(cls, accelerator: Accelerator) -> "Group":
+    def of(cls, accelerator: Accelerator) -> "World":
         parallelism = accelerator.parallelism_config
         return cls(accelerator, parallelism.tp_size * parallelism.cp_size if parallelism else 1)
 

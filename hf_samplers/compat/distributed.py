@@ -14,11 +14,11 @@ from ..planning import seeds
 from ..planning.classes import shuffle_within
 from ..planning.plan import checksum
 from ..planning.settings import Settings, flag, positive, whole
-from ..planning.table import Table
-from . import job
+from ..planning.table import CostTable
+from ..samplers import job
+from ..samplers.rng import borrowed, stock_order
 from .index import IndexSampler
 from .resumable import RandomSampler
-from .rng import borrowed, stock_order
 
 
 class _Sharded(IndexSampler):
@@ -172,7 +172,7 @@ class DistributedSortishSampler(_Sharded):
         seed: int = 0,
     ) -> None:
         settings = Settings("sortish", batch_size=batch_size, shuffle=shuffle)
-        self._table = Table(read_lengths(getattr(dataset, "src_lens", dataset)), settings)
+        self._table = CostTable(read_lengths(getattr(dataset, "src_lens", dataset)), settings)
         super().__init__(len(self._table), num_replicas, rank, seed)
         self.dataset, self.batch_size, self.shuffle = dataset, settings.most_rows, settings.shuffle
         self.add_extra_examples = flag("add_extra_examples", add_extra_examples)

@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader
 from ..planning import seeds
 from ..planning.settings import whole
 from ..planning.state import seal, unseal
-from . import job
+from ..samplers import job
+from ..samplers.rng import draw_seed
 from .distributed import DistributedProxySampler
 from .resumable import RandomSampler, SequentialSampler
-from .rng import draw_seed
 
 
 class CheckpointDataLoader(DataLoader[Any]):

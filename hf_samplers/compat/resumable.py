@@ -7,8 +7,8 @@ import numpy as np
 
 from ..planning import seeds
 from ..planning.settings import whole
+from ..samplers.rng import draw_seed
 from .index import IndexSampler
-from .rng import draw_seed
 
 _USUAL_KEYS = ("dataset_perm", "batch_size", "batch_idx")
 

@@ -1,0 +1,1 @@
+"""Samplers and loaders under the names that people know from elsewhere."""
