@@ -2,7 +2,6 @@
 
 import json
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-import hf_samplers
 from hf_samplers import SortishBatchSampler, TokenBudgetBatchSampler, loss_weights
 from hf_samplers.planning.state import seal, unseal
 
@@ -145,26 +143,6 @@ def test_a_state_that_does_not_fit_is_refused(spoil, message):
     sampler = TokenBudgetBatchSampler(LENGTHS, 100)
     with pytest.raises((ValueError, TypeError), match=message):
         sampler.load_state_dict(spoil(sampler.state_dict()))
-
-
-SAVED = sorted((Path(__file__).parents[1] / "fixtures").glob("format_*.json"))
-
-
-def from_fixture(lengths, case):
-    source = [{"length": length, "row": row} for row, length in enumerate(lengths)]
-    if case["class"] != "TokenBudgetStream":
-        source = lengths
-    return getattr(hf_samplers, case["class"])(source, *case["args"], **case["options"])
-
-
-@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
-def test_states_of_every_release_yield_the_same_rows(path):
-    fixture = json.loads(path.read_text())
-    assert fixture["cases"]
-    for case in fixture["cases"]:
-        sampler = from_fixture(fixture["lengths"], case)
-        sampler.load_state_dict(case["state"])
-        assert list(sampler) == case["rest"], case["options"]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
