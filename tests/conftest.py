@@ -6,6 +6,7 @@ os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
+import gc
 import sys
 
 import pytest
@@ -28,3 +29,7 @@ def fresh_accelerate():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Accelerate collects garbage as each run starts, and the imports hold most objects

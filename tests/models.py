@@ -162,6 +162,11 @@ class Recording:
         self.remove_callback(tf.PrinterCallback)
         self.seen, self.rates = [], {}
 
+    @property
+    def substep(self):
+        """Batches that this step has finished."""
+        return sum(step == self.state.global_step for step, _ in self.seen)
+
     def _set_signature_columns_if_needed(self):
         super()._set_signature_columns_if_needed()
         self._signature_columns = list({*self._signature_columns, "row"})

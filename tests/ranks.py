@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.models", "hf_samplers.trainer.trainers", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["tests.preloaded"])
 
 
 def _run(function, args, rank, size, port, folder):

@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import inspect
 import re
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 
 import hf_samplers
 from hf_samplers.report.cli import main
-from hf_samplers.samplers.batch import PlannedBatchSampler
+from hf_samplers.samplers import keywords
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -37,8 +36,7 @@ def test_the_option_reference_matches_the_code():
     )
     fields = dataclasses.fields(hf_samplers.SortishArgumentsMixin)
     assert documented == {field.name: repr(field.default) for field in fields}
-    for name, parameter in inspect.signature(PlannedBatchSampler).parameters.items():
-        assert parameter.kind != parameter.KEYWORD_ONLY or f"`{name}`" in TEXT["options.md"]
+    assert [name for name in keywords.NAMES if f"`{name}`" not in TEXT["options.md"]] == []
 
 
 def test_every_public_name_and_flag_is_in_the_manual(capsys):
@@ -77,5 +75,11 @@ def test_notebooks_run(path, tmp_path):
     from nbclient import NotebookClient
 
     notebook = nbformat.read(path, 4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    shown = [bool(cell.outputs) for cell in cells]
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+    assert any(shown)
+    # A cell that is stored with a result must still give one.
+    assert [
+        cell.source for cell, had in zip(cells, shown, strict=True) if had > bool(cell.outputs)
+    ] == []

@@ -45,6 +45,12 @@ class OrderedDistributedSampler(_Sharded):
     """Rank r takes rows r, r + ranks, ..., wrapping to the start until all ranks have as many.
 
     `is_repeat` marks the wrapped rows, for leaving them out of metrics.
+
+    Args:
+        dataset (`Sized`): Only its length counts.
+        num_replicas (`int`, *optional*): Unset: the process group's size, else 1.
+        rank (`int`, *optional*): Unset: the process group's rank, else 0.
+        seed (`int`, *optional*): Has no effect on the order.
     """
 
     def __init__(
@@ -75,6 +81,16 @@ class RepeatAugSampler(_Sharded):
 
     A rank yields `len(dataset) / selected_ratio` rows (unset: `/ num_replicas`), after the data
     set's size is rounded down to a multiple of `selected_round` if it has that many rows.
+
+    Args:
+        dataset (`Sized`): Only its length counts.
+        num_replicas (`int`, *optional*): Unset: the process group's size, else 1.
+        rank (`int`, *optional*): Unset: the process group's rank, else 0.
+        shuffle (`bool`, *optional*, defaults to `True`): Whether the order is random.
+        num_repeats (`float`, *optional*, defaults to 3): Copies of each row.
+        selected_round (`int`, *optional*, defaults to 256): See above; 0 rounds nothing.
+        selected_ratio (`float`, *optional*): See above.
+        seed (`int`, *optional*, defaults to 0): The same on all ranks.
     """
 
     def __init__(
@@ -117,6 +133,12 @@ class DistributedProxySampler(_Sharded):
 
     The inner sampler draws under a seed made of `seed` and the epoch, so all ranks get the same
     sequence. The generators that it draws from are left as they were.
+
+    Args:
+        sampler: Yields row numbers, and has an exact `len()`.
+        num_replicas (`int`, *optional*): Unset: the process group's size, else 1.
+        rank (`int`, *optional*): Unset: the process group's rank, else 0.
+        seed (`int`, *optional*, defaults to 0): The same on all ranks.
     """
 
     def __init__(
@@ -133,7 +155,7 @@ class DistributedProxySampler(_Sharded):
     def _order(self) -> np.ndarray:
         seed = seeds.derive(self.seed, seeds.DRAW, self.epoch)
         if isinstance(self.sampler, RandomSampler):
-            self.sampler._share_seed(self.seed)
+            self.sampler.share_seed(self.seed)
         with borrowed(seed), ExitStack() as undo:
             generator = getattr(self.sampler, "generator", None)
             if isinstance(generator, torch.Generator):
@@ -156,8 +178,15 @@ class DistributedProxySampler(_Sharded):
 class DistributedSortishSampler(_Sharded):
     """Row numbers in runs of `batch_size` of like length, the longest run first.
 
-    Lengths come from `dataset.src_lens`, or as `read_lengths` finds them. With
-    `add_extra_examples` a few rows repeat so that all ranks have as many; without, none does.
+    Args:
+        dataset: Lengths come from its `src_lens`, or as `read_lengths` finds them.
+        batch_size (`int`): Rows in a run.
+        num_replicas (`int`, *optional*): Unset: the process group's size, else 1.
+        rank (`int`, *optional*): Unset: the process group's rank, else 0.
+        add_extra_examples (`bool`, *optional*, defaults to `True`): Repeat a few rows, so that
+            all ranks have as many.
+        shuffle (`bool`, *optional*, defaults to `True`): Otherwise the longest rows come first.
+        seed (`int`, *optional*, defaults to 0): The same on all ranks.
     """
 
     def __init__(

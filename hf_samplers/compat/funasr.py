@@ -1,11 +1,12 @@
 """FunASR's batch samplers, from its configuration options."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..lengths import read_lengths
-from ..planning.cursor import Cursor
+from ..planning.position import Position
 from ..planning.settings import Settings, choice, positive, whole
 from ..samplers import job
 from ..samplers.batch import PlannedBatchSampler
@@ -14,7 +15,10 @@ from ..samplers.batch import PlannedBatchSampler
 def funasr_dataloader_kwargs(dataset: Any, **options: Any) -> dict[str, Any]:
     """`DataLoader` keywords for a data set with `get_source_len(i)`, from FunASR's options.
 
-    docs/switching.md lists the options. Others are ignored, as those configurations carry many.
+    Args:
+        dataset: Has `get_source_len(i)`, and for `buffer_size` also `get_target_len(i)`.
+        **options: `batch_size`, `batch_type` and the others that docs/switching.md lists. The
+            rest are ignored, as those configurations carry many.
     """
     given = {name: value for name, value in options.items() if value is not None}
     batch_type = choice(
@@ -78,18 +82,18 @@ def _lengths(
 class _OwnDataSampler(PlannedBatchSampler):
     """Each rank plans its own rows, in the number of steps that the ranks agree on."""
 
-    _own_data = True
+    own_data = True
 
     def __init__(self, lengths: Any, settings: Settings, /, **options: Any) -> None:
         super().__init__(lengths, settings, **options)
         self._agree()
 
-    def _bind(self, num_replicas: int, rank: int, accumulation_steps: int, **collator: Any) -> None:
-        super()._bind(num_replicas, rank, accumulation_steps, agreed_steps=None, **collator)
+    def bind(self, seat: job.Seat, settings: Settings) -> None:
+        super().bind(replace(seat, num_replicas=1, rank=0), replace(settings, agreed_steps=None))
         self._agree()
 
     def _agree(self) -> None:
-        planner = self._cursor.planner
+        planner = self.planner
         try:
             steps = planner.steps
         except ValueError:
@@ -102,7 +106,7 @@ class _OwnDataSampler(PlannedBatchSampler):
                 f"drop_last leaves a rank without a step: the ranks hold {list(all_rows)} rows. "
                 "Turn drop_last off, or lower batch_size."
             )
-        self._replan(agreed_steps=agreed)
+        self.replan(replace(planner.settings, agreed_steps=agreed))
 
-    def _needs_fillers(self, cursor: Cursor) -> bool:
+    def _needs_fillers(self, position: Position) -> bool:
         return self._short

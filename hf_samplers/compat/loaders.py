@@ -19,10 +19,16 @@ from .resumable import RandomSampler, SequentialSampler
 
 
 class CheckpointDataLoader(DataLoader[Any]):
-    """A `DataLoader` that resumes inside an epoch.
+    """A `DataLoader` that resumes inside an epoch, at the batch `checkpoint_batch_idx`.
 
-    `checkpoint` is what `state_dict()` returned, or a dict of `dataset_perm`, `batch_size` and
-    `batch_idx`. `checkpoint_batch_idx` is the batch that the loader started at.
+    Args:
+        dataset: Is read by row number.
+        checkpoint (`Mapping`, *optional*): What `state_dict()` returned, or a dict of
+            `dataset_perm`, `batch_size` and `batch_idx`.
+        batch_size, shuffle, num_workers, pin_memory, timeout, worker_init_fn: As in `DataLoader`.
+        drop_last (`bool`, *optional*, defaults to `True`): Leave out a short last batch.
+        seed (`int`, *optional*): Of the shuffle. Unset: drawn from torch's generator.
+        **dataloader_kwargs: For `DataLoader`.
     """
 
     sampler: RandomSampler | SequentialSampler
@@ -80,7 +86,7 @@ class CheckpointDataLoader(DataLoader[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.sampler.load_state_dict(state)
-        self._received = self.sampler._start
+        self._received = unseal("rows", self.sampler.state_dict())["yielded"]
         self.checkpoint_batch_idx = -(-self._received // self.batch_size)
 
 
@@ -110,11 +116,20 @@ def get_data_loader(
     *,
     seed: int | None = None,
 ) -> DataLoader[Any]:
-    """A `DataLoader` that draws `num_epochs` × N rows, or `num_iters` batches per rank.
+    """A `DataLoader` that draws its rows anew in each pass.
 
-    `data_sampler` is a sampler class, or the name of one in `torch.utils.data`. Without it the
-    loader makes one pass, and keeps the last short batch unless you pass `drop_last=True`.
-    Each pass draws anew. With `distributed`, all ranks use rank 0's seed.
+    Args:
+        dset: Is read by row number.
+        batch_size, shuffle, num_workers, pin_memory: As in `DataLoader`.
+        data_sampler (`type` or `str`, *optional*): A sampler class, or the name of one in
+            `torch.utils.data`. Unset: one pass over the rows.
+        replacement (`bool`, *optional*, defaults to `True`): For a `data_sampler` that takes it.
+        num_epochs (`int`, *optional*): Draw this many times the rows.
+        num_iters (`int`, *optional*): Or this many batches per rank.
+        generator (`torch.Generator`, *optional*): Draws the seed, if none is given.
+        drop_last (`bool`, *optional*): Leave out a short last batch. Unset: with a `data_sampler`.
+        distributed (`bool`, *optional*, defaults to `False`): Shard, under rank 0's seed.
+        seed (`int`, *optional*): Of the draws.
     """
     batch_size = whole("batch_size", batch_size)
     if num_epochs is not None and num_iters is not None:

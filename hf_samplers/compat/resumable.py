@@ -77,7 +77,13 @@ class _Resumable(IndexSampler):
 
 
 class RandomSampler(_Resumable):
-    """A random order that resumes from `checkpoint`. Unset, `seed` comes from torch's generator."""
+    """A random order that resumes inside an epoch.
+
+    Args:
+        data_source (`Sized`): Only its length counts.
+        checkpoint (`Mapping`, *optional*): What `load_state_dict` takes.
+        seed (`int`, *optional*): Unset: drawn from torch's generator.
+    """
 
     def __init__(
         self,
@@ -90,7 +96,7 @@ class RandomSampler(_Resumable):
         self._drawn_seed = own if seed is None else None
         super().__init__(data_source, checkpoint, own)
 
-    def _share_seed(self, seed: int) -> None:
+    def share_seed(self, seed: int) -> None:
         """A drawn seed may differ by rank and by run, so it gives way to a common one."""
         if self.seed == self._drawn_seed:
             self.seed = self._drawn_seed = seed
@@ -100,7 +106,13 @@ class RandomSampler(_Resumable):
 
 
 class SequentialSampler(_Resumable):
-    """The data set's own order, resumed from `checkpoint`."""
+    """The data set's own order, resumed inside an epoch.
+
+    Args:
+        data_source (`Sized`): Only its length counts.
+        checkpoint (`Mapping`, *optional*): What `load_state_dict` takes.
+        seed (`int`, *optional*): Has no effect on the order.
+    """
 
     def __init__(
         self, data_source: Sized, checkpoint: Mapping[str, Any] | None = None, *, seed: int = 0

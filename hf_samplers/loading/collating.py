@@ -2,26 +2,50 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..lengths.sources import is_a
 from ..planning import cost
 from ..planning.settings import Settings
+from .step import Step
 
 Collator = Callable[[list[Any]], Any]
 
 
-def is_padding_free(collator: Any) -> bool:
-    flattens = any(kind.__name__ == "DataCollatorWithFlattening" for kind in type(collator).__mro__)
-    return flattens or getattr(collator, "padding_free", False) is True
+@dataclass(frozen=True)
+class BatchLayout:
+    """How a collator lays rows out."""
 
+    flattens: bool  # into one line, with no padding between them
+    multiple: int  # that it rounds widths up to
 
-def pad_multiple(collator: Any) -> int:
-    multiple = getattr(collator, "pad_to_multiple_of", None)
-    return multiple if isinstance(multiple, int) and multiple > 0 else 1
+    @classmethod
+    def of(cls, collator: Any) -> "BatchLayout":
+        flattens = is_a(collator, "transformers.data.data_collator", "DataCollatorWithFlattening")
+        multiple = getattr(collator, "pad_to_multiple_of", None)
+        return cls(
+            flattens or getattr(collator, "padding_free", False) is True,
+            multiple if isinstance(multiple, int) and multiple > 0 else 1,
+        )
+
+    def fitted(self, settings: Settings, in_tokens: bool, copies: int = 1) -> Settings:
+        """Allow for the rounding. A row's length may stand for `copies` lines of the batch."""
+        # Seconds aren't rounded, and a sampler that was told a multiple keeps it.
+        if not in_tokens or self.multiple == 1 or settings.pad_to_multiple_of > 1:
+            return settings
+        if not self.flattens:
+            return replace(settings, pad_to_multiple_of=self.multiple * copies)
+        # It rounds the whole batch up, not each row.
+        budget = settings.max_tokens
+        if budget is None or settings.cost != "sum":
+            return settings
+        return replace(settings, max_tokens=budget // self.multiple * self.multiple or budget)
 
 
 def on_global_generators(collator: Collator) -> Collator:
@@ -33,7 +57,28 @@ def on_global_generators(collator: Collator) -> Collator:
     return unseeded
 
 
-def larger_than_planned(
+class ShapeWatch:
+    """Compares what the collator returned with what the plan allowed for."""
+
+    def __init__(self) -> None:
+        self._warned = False
+
+    def broken_budget(self, step: Step, settings: Settings) -> str | None:
+        """The error, if a batch exceeds the budget. One that is only larger warns, once."""
+        for batch in step.batches:
+            found = _larger_than_planned(batch.inputs, batch.lengths, step.columns, settings)
+            if found is None:
+                continue
+            message, broke_budget = found
+            if broke_budget:
+                return f"A batch exceeds the budget of {settings.budget:.15g}. {message}"
+            if not self._warned:
+                self._warned = True
+                warnings.warn(message, stacklevel=3)
+        return None
+
+
+def _larger_than_planned(
     inputs: Any, lengths: np.ndarray, columns: list[str], settings: Settings
 ) -> tuple[str, bool] | None:
     """If a collated tensor outgrew its rows' `lengths`: what to say, and if it broke the budget."""

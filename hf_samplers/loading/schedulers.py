@@ -25,7 +25,8 @@ def realign(accelerator: Accelerator, rank_ratio: float, steps_done: int | None)
     `rank_ratio` is the new number of ranks ÷ the saved one. `steps_done` is the position in a run
     that had the new steps from its start, if that is known.
     """
-    for held in (*accelerator._schedulers, *accelerator._custom_objects):
+    # Accelerate has no public list of what it saves.
+    for held in (*accelerator._schedulers, *accelerator._custom_objects):  # noqa: SLF001
         scheduler = held.scheduler if isinstance(held, AcceleratedScheduler) else held
         if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
             continue

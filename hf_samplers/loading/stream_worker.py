@@ -27,7 +27,7 @@ class Notes:
     filler: tuple[Any, np.ndarray]  # a short row and its lengths, for ranks that have run dry
 
 
-class Step(NamedTuple):
+class CollatedStep(NamedTuple):
     """A named tuple, because pinning memory looks inside one and keeps its type."""
 
     inputs: list[Any]
@@ -35,30 +35,31 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class StepReader(IterableDataset[Step | None]):
+class StepReader(IterableDataset[CollatedStep | None]):
     stream: TokenBudgetStream
     collate: Collator
     epoch: int
     marks: list[ReaderPosition]  # by worker
     turn: int  # the worker whose step comes first
+    rank: int
 
-    def __iter__(self) -> Iterator[Step | None]:
+    def __iter__(self) -> Iterator[CollatedStep | None]:
         info = get_worker_info()
         worker = info.id if info else 0
         if worker < self.turn:
             yield None  # a DataLoader always asks worker 0 first
-        part, windows = self.stream._read(self.epoch, self.marks[worker])
-        size = self.stream._settings.accumulation_steps
+        part, windows = self.stream.read(self.epoch, self.marks[worker])
+        size = self.stream.settings.accumulation_steps
         # Readers of the same rows must draw alike, or a source that shuffles would overlap.
         path = (self.epoch, part.group, worker if from_datasets(part.dataset) else 0)
-        for window in _apart(windows, seeds.derive(self.stream._settings.seed, seeds.DRAW, *path)):
+        for window in _apart(windows, seeds.derive(self.stream.settings.seed, seeds.DRAW, *path)):
             done = window.mark.done
             for end in range(done - done % size + size, len(window.plan) + 1, size):
                 yield self._step(part, worker, window, range(max(done, end - size), end))
 
-    def _step(self, part: StreamPart, worker: int, window: Window, indices: range) -> Step:
-        settings, table = self.stream._settings, window.table
-        path = (self.epoch * settings.shuffle, self.stream._rank or 0, worker, window.mark.start)
+    def _step(self, part: StreamPart, worker: int, window: Window, indices: range) -> CollatedStep:
+        settings, table = self.stream.settings, window.table
+        path = (self.epoch * settings.shuffle, self.rank, worker, window.mark.start)
         # Row numbers sort by reader first, and then by place in the source.
         first_id = ((part.group * len(self.marks) + worker) << 40) + part.offset
         inputs, ids, lengths = [], [], []
@@ -71,7 +72,7 @@ class StepReader(IterableDataset[Step | None]):
             lengths.append(table.lengths[filled])
         mark = replace(window.mark, done=indices.start)
         filler = (window.take([table.filler])[0], table.lengths[[table.filler]])
-        return Step(inputs, Notes(worker, mark, ids, lengths, self.stream._columns, filler))
+        return CollatedStep(inputs, Notes(worker, mark, ids, lengths, window.columns, filler))
 
 
 def _apart(windows: Iterator[Window], seed: int) -> Iterator[Window]:

@@ -1,20 +1,26 @@
 """The loader for a data set that is read by row number."""
 
 import copy
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..planning import seeds
-from ..planning.cursor import Cursor
+from ..planning import advice, seeds
+from ..planning.bookmark import Bookmark
+from ..planning.planner import Planner
+from ..planning.position import Position, restore
 from ..planning.settings import Settings
+from ..planning.stock import position_after_stock
 from ..samplers.batch import PlannedBatchSampler
 from ..samplers.rng import borrowed
 from .collating import Collator, on_global_generators
-from .loader import Delivery, Loader, LossUnit
+from .loader import StepLoader
+from .step import Batch, Step
+from .summary import Summary, summarise
 from .world import World
 
 
@@ -24,28 +30,31 @@ class _Ticket(NamedTuple):
     seed: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Tickets:
-    """This rank's batches from the cursor on. Workers run ahead, so this never moves it."""
+    """A rank's batches from `start` on. Persistent workers keep their sampler, so that changes."""
 
-    sampler: PlannedBatchSampler
+    start: Position
+    rank: int
 
     def __iter__(self) -> Iterator[_Ticket]:
-        cursor = self.sampler._cursor
-        plan, settings, epoch = cursor.plan, cursor.planner.settings, cursor.epoch
-        for index in range(
-            cursor.done + (self.sampler._rank or 0), len(plan), settings.num_replicas
-        ):
-            rows = plan.batch(index).tolist()
-            filled = rows or [cursor.planner.table.filler]
+        start, settings = self.start, self.start.planner.settings
+        for index in range(start.done + self.rank, len(start.plan), settings.num_replicas):
+            rows = start.plan.batch(index).tolist()
+            filled = rows or [start.planner.table.filler]
             # The rank stays out of the seed, so a batch is masked alike wherever it runs.
             path = (
-                epoch * settings.shuffle,
-                len(cursor.past),
+                start.epoch * settings.shuffle,
+                len(start.within.past),
                 index // settings.batches_per_step,
                 filled[0],
             )
             yield _Ticket(filled, not rows, seeds.derive(settings.seed, seeds.COLLATE, *path))
+
+
+def fetch_rows(dataset: Any, rows: list[int]) -> list[Any]:
+    fetch_all = getattr(dataset, "__getitems__", None)
+    return fetch_all(rows) if fetch_all else [dataset[row] for row in rows]
 
 
 @dataclass(frozen=True)
@@ -57,11 +66,8 @@ class _Fetcher:
 
     def __getitem__(self, ticket: _Ticket) -> tuple[Any, np.ndarray, bool]:
         with borrowed(ticket.seed):
-            fetch_all = getattr(self.dataset, "__getitems__", None)
-            rows = (
-                fetch_all(ticket.rows) if fetch_all else [self.dataset[row] for row in ticket.rows]
-            )
-            return self.collate(rows), np.array(ticket.rows), ticket.is_filler
+            inputs = self.collate(fetch_rows(self.dataset, ticket.rows))
+        return inputs, np.array(ticket.rows), ticket.is_filler
 
     def __getattr__(self, name: str) -> Any:
         # A worker_init_fn finds this object where it expects the data set.
@@ -70,96 +76,114 @@ class _Fetcher:
         return getattr(self.dataset, name)
 
 
-class TableLoader(Loader):
+class TableLoader(StepLoader[Position]):
     batch_sampler: PlannedBatchSampler
 
     def __init__(
         self,
-        group: World,
+        world: World,
         dataset: Any,
-        batch_sampler: PlannedBatchSampler,
-        loss_unit: LossUnit = "auto",
+        sampler: PlannedBatchSampler,
+        columns: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
-        super().__init__(group, dataset, loss_unit, batch_sampler=batch_sampler, **kwargs)
-        rows = len(self._cursor.planner.table)
-        if len(dataset) != rows:
+        super().__init__(world, dataset, batch_sampler=sampler, **kwargs)
+        if len(dataset) != len(self.planner.table):
             raise ValueError(
-                f"The sampler has {rows} lengths, and the data set has {len(dataset)} rows. "
-                "Read the lengths from this very data set."
+                f"The sampler has {len(self.planner.table)} lengths, and the data set has "
+                f"{len(dataset)} rows. Read the lengths from this very data set."
             )
+        self.own_data, self._columns = sampler.own_data, list(columns)
+        self._tickets = _Tickets(self.position, self.batch_sampler.rank or 0)
         self._inner = self._inner_loader(
-            _Fetcher(dataset, on_global_generators(self.collate_fn)),
-            sampler=_Tickets(batch_sampler),
+            _Fetcher(self.dataset, on_global_generators(self.collate_fn)),
+            sampler=self._tickets,
             num_workers=self.num_workers,
             persistent_workers=self.persistent_workers,
         )
 
     @property
-    def _cursor(self) -> Cursor:
-        return self.batch_sampler._cursor
+    def bookmark(self) -> Bookmark[Position]:
+        return self.batch_sampler.bookmark
 
     @property
-    def _settings(self) -> Settings:
-        return self._cursor.planner.settings
+    def planner(self) -> Planner:
+        return self.batch_sampler.planner
 
     @property
-    def epoch(self) -> int:
-        return self._cursor.epoch
+    def settings(self) -> Settings:
+        return self.planner.settings
 
-    @property
-    def step(self) -> int:
-        return self._cursor.step
+    def steps(self, start: Position) -> Iterator[Step]:
+        self._tickets.start = position = start
+        size, fetched = self.settings.accumulation_steps, iter(self._inner)
+        while not position.finished:
+            batches = []
+            for inputs, rows, is_filler in islice(fetched, size - position.taken % size):
+                position = position.after(self.settings.num_replicas)
+                ids = rows[:0] if is_filler else rows
+                batches.append(Batch(inputs, ids, self.planner.table.lengths[rows], position))
+            yield Step(tuple(batches), self._columns)
 
-    @property
-    def _finished(self) -> bool:
-        return self._cursor.finished
+    def state_at(self, position: Position) -> dict[str, Any]:
+        return position.state_dict()
 
-    def set_epoch(self, epoch: int) -> None:
-        self._cursor.set_epoch(epoch)
+    def position_in(self, state: dict[str, Any]) -> Position:
+        return restore(self.planner, state, self.settings.num_replicas)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._cursor.state_dict()
+    def position_after(self, settings: Settings, step: int, epoch: float) -> Position:
+        return position_after_stock(self.planner, settings, step, epoch)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._cursor.load_state_dict(state, self._settings.num_replicas)
-
-    def _twin(self) -> "TableLoader":
-        sampler = copy.copy(self.batch_sampler)
-        sampler._cursor = Cursor(self._cursor.planner, self.epoch)
-        options: dict[str, Any] = {**self._options, "batch_sampler": sampler}
-        return TableLoader(self._group, self.dataset, **options)
-
-    def _facts(self) -> dict[str, Any]:
-        planner = self._cursor.planner
-        facts = {"steps": planner.steps}
-        if self.batch_sampler._own_data:
-            return facts
+    def facts(self) -> dict[str, Any]:
+        steps = {"steps": self.planner.steps}
+        if self.own_data:
+            return steps
         data = {
-            "the number of rows": len(planner.table),
-            "the lengths' fingerprint": planner.fingerprint,
+            "the number of rows": len(self.planner.table),
+            "the lengths' fingerprint": self.planner.fingerprint,
         }
-        return {**data, **asdict(planner.settings), **facts}
+        return {**data, **asdict(self.settings), **steps}
 
-    def _start_pass(self) -> int | None:
-        cursor, self._received = self._cursor, []
-        if cursor.finished and not cursor.resumed:
-            cursor.set_epoch(cursor.epoch + 1)  # the loop left after the last batch
-        cursor.rewind()
-        cursor.resumed = False
-        return cursor.done // self._settings.num_replicas if cursor.done or cursor.past else None
+    def summary(self) -> Summary:
+        return summarise(self.planner, self.position.plan)
 
-    def _steps(self) -> Iterator[list[Delivery]]:
-        self._plan, self._done = self._cursor.plan, self._cursor.done
-        lengths, settings = self._cursor.planner.table.lengths, self._settings
-        batches = (
-            Delivery(inputs, rows[:0] if is_filler else rows, lengths[rows])
-            for inputs, rows, is_filler in self._inner
-        )
-        size = settings.accumulation_steps
-        while step := list(islice(batches, size - self._done // settings.num_replicas % size)):
-            yield step
+    def detached(self) -> "TableLoader":
+        sampler = copy.copy(self.batch_sampler)
+        sampler.bookmark = Bookmark(self.position.at_epoch(self.epoch))
+        options = {name: own for name, own in self._options.items() if name != "batch_sampler"}
+        return TableLoader(self.world, self.dataset, sampler, self._columns, **options)
 
-    def _count_batch(self) -> None:
-        self._done += self._settings.num_replicas
-        self._cursor.advance(self._plan, self._done)
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.planner.steps
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return self.planner.draw.copies
+
+    def steps_until(self, epochs: float) -> int:
+        position, ahead = self.position, epochs - self.epoch
+        if ahead >= 1:
+            return position.steps_left + math.ceil(round((ahead - 1) * self.planner.steps, 9))
+        if ahead <= 0:
+            return 0
+        steps, past = Position(position.within).steps_left, position.within.past_share
+        wanted = math.ceil(round((ahead - past) / (1 - past) * steps, 9))
+        return max(0, wanted - (steps - position.steps_left))
+
+    def check_epochs(self, epochs: Sequence[int]) -> None:
+        self.planner.check_epochs(epochs)
+
+    def lower_budget(self, budget: float) -> None:
+        budget = min(max(budget, advice.longest_cost(self.planner.table)), self.settings.budget)
+        self.batch_sampler.replan(replace(self.settings, max_tokens=budget))
+
+    def smaller(self) -> Settings | None:
+        settings = self.settings
+        if settings.batch_size is not None:
+            return advice.with_fewer_rows(settings, settings.batch_size // 2)
+        budget = max(settings.budget / 2, advice.longest_cost(self.planner.table))
+        if budget >= settings.budget:
+            return None
+        accumulation = round(settings.accumulation_steps * settings.budget / budget)
+        return replace(settings, max_tokens=budget, accumulation_steps=accumulation)

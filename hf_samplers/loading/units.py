@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 
 LOSS_UNITS = ("auto", "rows", "tokens", "sum", "none")
 # Internally "tokens" comes in two kinds: a causal model never predicts a row's first label.
@@ -18,16 +19,12 @@ _GENERATING = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "ImageTextToT
 
 def unwrapped(model: Any) -> tuple[Any, bool]:
     """The model behind DDP, compile and PEFT, and whether PEFT puts tokens before each row."""
-    prompted = False
-    while True:
-        if hasattr(model, "get_base_model") and hasattr(model, "active_peft_config"):
-            config = model.active_peft_config
-            prompted = config.is_prompt_learning and "PREFIX" not in str(config.peft_type)
-            model = model.get_base_model()
-        elif (inner := model._modules.get("_orig_mod", model._modules.get("module"))) is not None:
-            model = inner
-        else:
-            return model, prompted
+    model = extract_model_from_parallel(model, keep_torch_compile=False)
+    if not hasattr(model, "active_peft_config"):
+        return model, False
+    config = model.active_peft_config
+    prompted = config.is_prompt_learning and "PREFIX" not in str(config.peft_type)
+    return model.get_base_model(), prompted
 
 
 def unit_of_model(model: Any) -> str | None:

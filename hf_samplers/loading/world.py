@@ -9,8 +9,24 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedType, gather_object
+from torch.utils._pytree import tree_map_only
+
+from ..samplers.job import Seat, processes_per_replica
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """Where a tensor lies among a rank's bytes."""
+
+    start: int
+    end: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def unpack(self, line: torch.Tensor) -> torch.Tensor:
+        return line[self.start : self.end].clone().view(self.dtype).view(self.shape)
 
 
 @dataclass(frozen=True)
@@ -20,8 +36,7 @@ class World:
 
     @classmethod
     def of(cls, accelerator: Accelerator) -> "World":
-        parallelism = accelerator.parallelism_config
-        return cls(accelerator, parallelism.tp_size * parallelism.cp_size if parallelism else 1)
+        return cls(accelerator, processes_per_replica(accelerator.parallelism_config))
 
     @property
     def size(self) -> int:
@@ -31,10 +46,34 @@ class World:
     def rank(self) -> int:
         return int(self.accelerator.process_index // self.members)
 
+    def seat(self, accumulation_steps: int) -> Seat:
+        return Seat(self.size, self.rank, accumulation_steps)
+
     def gather(self, value: T) -> list[T]:
         """Each data-parallel rank's value."""
         values: list[T] = gather_object([value])
         return values[:: self.members]
+
+    def gather_tensors(self, nest: T) -> list[T]:
+        """Like `gather`, but tensors of any shape travel as bytes, and arrive on the CPU."""
+        if self.accelerator.num_processes == 1:
+            return [tree_map_only(torch.Tensor, lambda x: x.to("cpu", copy=True), nest)]
+        device, pieces = self.accelerator.device, [torch.zeros(0, dtype=torch.uint8)]
+
+        def pack(tensor: torch.Tensor) -> _Packed:
+            start = sum(map(len, pieces))
+            pieces.append(tensor.contiguous().view(-1).view(torch.uint8))
+            return _Packed(start, start + len(pieces[-1]), tensor.shape, tensor.dtype)
+
+        packed = tree_map_only(torch.Tensor, pack, nest)
+        sizes, nests = zip(*gather_object([(sum(map(len, pieces)), packed)]), strict=True)
+        pieces.append(torch.zeros(max(1, *sizes) - sum(map(len, pieces)), dtype=torch.uint8))
+        line = torch.cat([piece.to(device) for piece in pieces])
+        lines = self.accelerator.gather(line[None]).cpu()
+        return [
+            tree_map_only(_Packed, lambda own, line=line: own.unpack(line), nest)  # type: ignore[misc]
+            for nest, line in zip(nests[:: self.members], lines[:: self.members], strict=True)
+        ]
 
     def gather_numbers(self, *numbers: float) -> np.ndarray:
         """One line of numbers per data-parallel rank."""

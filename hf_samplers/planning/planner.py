@@ -18,9 +18,6 @@ from .plan import Batches, Plan
 from .settings import Settings
 from .table import CostTable
 
-# Saved states name this. A change to any plan needs a new number, and the old code kept.
-PLANNER_VERSION = 1
-
 # (rows, seed) → the order in which the stock Trainer shuffles that many rows.
 Permutation = Callable[[int, int], np.ndarray]
 
@@ -130,7 +127,7 @@ class Planner:
         steps = self.steps // self.draw.layer_count
         if settings.strategy == "balanced":
             self.check_epochs([epoch])
-            return self._balanced(epoch)
+            return self.random_steps(epoch)
         if self.draw.is_fixed and settings.sort_window is None and not settings.drop_last:
             pools = [self._everything] * self.draw.layer_count
         else:
@@ -180,7 +177,7 @@ class Planner:
         """Oversize rows that a resume under a higher limit would still owe."""
         return self.table.dropped if self.draw.takes_all else self.table.dropped[:0]
 
-    def _balanced(self, epoch: int) -> BalancedPlan:
+    def random_steps(self, epoch: int) -> BalancedPlan:
         if self.draw.takes_all and self.settings.shuffle:
             rows = self._stock_order(len(self.table), self.settings.seed + epoch)
             if len(self.table.dropped):
@@ -195,7 +192,7 @@ class Planner:
             self.settings.max_tokens or len(self.table.alone)
         ):
             epochs = list(epochs)
-            self._check_fit(lambda planner: all(planner._balanced(e).fits() for e in epochs))
+            self._check_fit(lambda planner: all(planner.random_steps(e).fits() for e in epochs))
 
     def _check_fit(self, fits: Callable[["Planner"], bool]) -> None:
         if fits(self):
@@ -229,6 +226,11 @@ class Planner:
             return BalancedPlan.of(self.table, settings, layers, left_out)
         pools = [RowsToBatch(self.table, settings, layer, settings.sort_window) for layer in layers]
         return self._join([self._arrange(p, p.whole_steps(), rng) for p in pools], left_out)
+
+
+# Saved states name one of these. A change to any plan needs a new entry, and the old one kept.
+PLANNERS = {1: Planner}
+PLANNER_VERSION = max(PLANNERS)
 
 
 def _copies_apart(rows: np.ndarray, layers: int) -> list[np.ndarray]:

@@ -5,7 +5,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT = 1
+
+def _read_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    return content
+
+
+# Each reader brings the content of one released format to today's keys.
+_READERS = {1: _read_format_1}
+FORMAT = max(_READERS)
 
 
 def _digest(content: Mapping[str, Any]) -> str:
@@ -37,4 +44,4 @@ def unseal(kind: str, state: Any) -> dict[str, Any]:
         raise ValueError(
             "This state was cut or edited after it was saved. Resume from another checkpoint."
         )
-    return content
+    return _READERS[content["format"]](content)

@@ -1,20 +1,22 @@
-"""Batch samplers: a cursor in a plan, behind torch's sampler interface."""
+"""Batch samplers: a position in a plan, behind torch's sampler interface."""
 
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
 
 from ..lengths import read_lengths
-from ..planning.cursor import Cursor
+from ..planning.bookmark import Bookmark
 from ..planning.draw import check_weights
 from ..planning.planner import Planner
+from ..planning.position import Position, restore
 from ..planning.settings import Settings, flag, whole
 from ..planning.table import CostTable
-from . import job
+from . import job, keywords
 from .rng import stock_order
 
 _USE_PREPARE_LOADER = (
@@ -26,13 +28,13 @@ _USE_PREPARE_LOADER = (
 
 
 class PlannedBatchSampler(Sampler[list[int]]):
-    """What the three batch samplers share. docs/options.md describes the keywords.
+    """What the batch samplers share.
 
     It has no `batch_size` attribute: Accelerate would drop or refill batches of another size.
     """
 
     # Whether each rank holds rows of its own, so that plans and states differ between ranks.
-    _own_data = False
+    own_data = False
 
     def __init__(
         self,
@@ -43,91 +45,58 @@ class PlannedBatchSampler(Sampler[list[int]]):
         num_replicas: int | None = None,
         rank: int | None = None,
         accumulation_steps: int | None = None,
-        seed: int = 0,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        max_batch_size: int | None = None,
-        length_scales: Any = None,
-        length_tolerance: float = 0.01,
-        sort_window: int | None = None,
-        max_row_length: float | None = None,
-        oversize: str = "error",
-        pad_to_multiple_of: int | None = 1,
-        cost: str = "padded",
-        quadratic_length: float | None = None,
         weights: Any = None,
-        num_samples: int | None = None,
-        replacement: bool | None = None,
-        repeats: float = 1,
         allow_fillers: bool = False,
+        **options: Any,
     ) -> None:
-        settings = replace(
-            settings,
-            num_replicas=1 if num_replicas is None else num_replicas,
-            accumulation_steps=1 if accumulation_steps is None else accumulation_steps,
-            seed=seed,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            max_batch_size=max_batch_size,
-            length_scales=length_scales,
-            length_tolerance=length_tolerance,
-            sort_window=sort_window,
-            max_row_length=max_row_length,
-            oversize=oversize,
-            pad_to_multiple_of=1 if pad_to_multiple_of is None else pad_to_multiple_of,
-            cost=cost,
-            quadratic_length=quadratic_length,
-            num_samples=num_samples,
-            replacement=replacement,
-            repeats=repeats,
-        )
-        self._num_replicas, self._accumulation_steps = num_replicas, accumulation_steps
-        self._rank = None if rank is None else job.check_rank(rank, num_replicas)
+        self._seat = job.Seat(num_replicas, rank, accumulation_steps)
         self._allow_fillers = flag("allow_fillers", allow_fillers)
+        settings = self._seat.applied_to(keywords.applied(settings, options))
         table = CostTable(_narrow(read_lengths(lengths)), settings)
         if weights is not None:
             weights = check_weights(weights, len(table))
-        self._cursor = Cursor(Planner(table, settings, weights, stock_order))
+        self.bookmark = Bookmark(Position.start(Planner(table, settings, weights, stock_order)))
         if len(table.dropped):
             warnings.warn(f"{table.describe_oversize()}. They are dropped.", stacklevel=3)
-        self._resolved = num_replicas is not None
+        self._knows_ranks = num_replicas is not None
         self._loaded: Any = None  # a state that no pass has used yet
         self._prepared = False
 
-    def _replan(self, **changes: Any) -> None:
-        planner = self._cursor.planner
-        settings = replace(planner.settings, **changes)
-        if settings != planner.settings:
-            old, self._cursor = self._cursor, Cursor(planner.under(settings), self._cursor.epoch)
-            if old.resumed:
-                self._cursor.load_state_dict(self._loaded, self._stride)
+    @property
+    def planner(self) -> Planner:
+        return self.bookmark.position.planner
 
-    def _resolve(self) -> Cursor:
+    def replan(self, settings: Settings) -> None:
+        if settings != self.planner.settings:
+            was_loaded, planner = self.bookmark.is_loaded, self.planner.under(settings)
+            self.bookmark = Bookmark(Position.start(planner, self.epoch))
+            if was_loaded:
+                self.bookmark.load(restore(planner, self._loaded, self._stride))
+
+    def bind(self, seat: job.Seat, settings: Settings) -> None:
+        """Take the job's layout and the collator's settings from a loader that marks fillers."""
+        self._seat.check(seat)
+        self._seat = replace(self._seat, rank=seat.rank)
+        self._allow_fillers = self._knows_ranks = True
+        self.replan(seat.applied_to(settings))
+
+    def _find_ranks(self) -> None:
         """People build the sampler before the process group, so the ranks are read at first use."""
-        if not self._resolved:
-            size = job.data_parallel_size()
-            if self._rank is not None:
-                job.check_rank(self._rank, size)
-            self._replan(num_replicas=size)
-            self._resolved = True
-        return self._cursor
+        if not self._knows_ranks:
+            seat = job.Seat(job.data_parallel_size(), self._seat.rank, None)
+            self.replan(seat.applied_to(self.planner.settings))
+            self._knows_ranks = True
 
-    def _bind(self, num_replicas: int, rank: int, accumulation_steps: int, **collator: Any) -> None:
-        """Take the job's layout from a loader that marks fillers."""
-        if self._own_data:
-            num_replicas, rank = 1, 0
-        job.check_same("num_replicas", self._num_replicas, num_replicas)
-        job.check_same("rank", self._rank, rank)
-        job.check_same("accumulation_steps", self._accumulation_steps, accumulation_steps)
-        self._rank, self._allow_fillers, self._resolved = rank, True, True
-        self._replan(num_replicas=num_replicas, accumulation_steps=accumulation_steps, **collator)
+    @property
+    def rank(self) -> int | None:
+        return self._seat.rank
 
     @property
     def _stride(self) -> int:
-        return 1 if self._rank is None else self._cursor.planner.settings.num_replicas
+        return 1 if self.rank is None else self.planner.settings.num_replicas
 
     def _check_rank_rule(self) -> None:
-        if self._rank is None and job.data_parallel_size() > 1 and not job.under_accelerate():
+        if self.rank is None and job.data_parallel_size() > 1 and not job.under_accelerate():
             raise ValueError(
                 f"This job has {job.data_parallel_size()} ranks and the sampler has no rank, so "
                 "every rank would train on all rows. Pass rank=torch.distributed.get_rank()."
@@ -137,91 +106,82 @@ class PlannedBatchSampler(Sampler[list[int]]):
         """Batches in a whole epoch: this rank's, or without a rank all ranks'."""
         if job.in_process_group():
             self._check_rank_rule()
-        planner = self._resolve().planner
-        return planner.steps * planner.settings.batches_per_step // self._stride
+        self._find_ranks()
+        return self.planner.steps * self.planner.settings.batches_per_step // self._stride
 
     def __iter__(self) -> Iterator[list[int]]:
         self._check_rank_rule()
-        cursor = self._resolve()
-        cursor.rewind()
-        if self._needs_fillers(cursor) and not self._allow_fillers:
+        self._find_ranks()
+        start = self.bookmark.rewind()
+        if self._needs_fillers(start) and not self._allow_fillers:
             raise ValueError(
                 "There are too few rows to give every rank a batch in every pass of every step. "
-                "Use prepare_loader or "
-                "SortishTrainer, which add fillers without weight in the loss; or set "
-                "allow_fillers=True to repeat a short row, or drop_last=True."
+                "Use prepare_loader or SortishTrainer, which add fillers without weight in the "
+                "loss; or set allow_fillers=True to repeat a short row, or drop_last=True."
             )
-        return self._batches(cursor)
+        return self._batches(start)
 
-    def _needs_fillers(self, cursor: Cursor) -> bool:
-        return cursor.plan.fillers > 0
+    def _needs_fillers(self, position: Position) -> bool:
+        return position.plan.fillers > 0
 
-    def _batches(self, cursor: Cursor) -> Iterator[list[int]]:
+    def _batches(self, start: Position) -> Iterator[list[int]]:
         # A DataLoader makes iterators that it never uses, so the position is spent only here.
-        cursor.resumed, self._loaded = False, None
-        plan, stride = cursor.plan, self._stride
-        for start in range(cursor.done, len(plan), stride):
-            rows = plan.batch(start + (self._rank or 0))
-            cursor.advance(plan, start + stride)
-            yield rows.tolist() or [cursor.planner.table.filler]
+        self.bookmark.move(start, start)
+        self._loaded = None
+        plan, stride = start.plan, self._stride
+        for done in range(start.done, len(plan), stride):
+            self.bookmark.move(start, Position(start.within, done + stride))
+            yield plan.batch(done + (self.rank or 0)).tolist() or [self.planner.table.filler]
 
     @property
     def epoch(self) -> int:
-        return self._cursor.epoch
+        return self.bookmark.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch`. The current epoch keeps a loaded position."""
-        self._cursor.set_epoch(epoch)
+        self.bookmark.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches yielded so far: small, JSON-able, equal on all ranks."""
         if self._prepared:
             raise ValueError(_USE_PREPARE_LOADER)
-        return self._resolve().state_dict()
+        self._find_ranks()
+        return self.bookmark.position.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass yield the rows still due, under this sampler's own settings."""
         if self._prepared:
             raise ValueError(_USE_PREPARE_LOADER)
-        cursor = self._resolve()
-        chosen = cursor.epoch
-        cursor.load_state_dict(state, self._stride)
+        self._find_ranks()
+        chosen, position = self.epoch, restore(self.planner, state, self._stride)
+        self.bookmark.load(position)
         self._loaded = state
         # StatefulDataLoader loads at the start of a pass, after the loop has set the epoch.
-        if cursor.finished and chosen == cursor.epoch + 1:
-            cursor.set_epoch(chosen)
+        if position.finished and chosen == position.epoch + 1:
+            self.set_epoch(chosen)
 
     @property
-    def sampler(self) -> "_PreparedLoaderHook":
+    def sampler(self) -> Any:
         """Behind its shard, Accelerate sets the epoch only on `batch_sampler.sampler`."""
-        return _PreparedLoaderHook(self)
+        return SimpleNamespace(set_epoch=self._set_epoch_when_prepared)
 
-
-class _PreparedLoaderHook:
-    """Being called is how a sampler learns that `accelerator.prepare` has wrapped it."""
-
-    def __init__(self, owner: PlannedBatchSampler) -> None:
-        self.owner = owner
-
-    def set_epoch(self, epoch: int) -> None:
-        owner, ranks = self.owner, job.data_parallel_size()
-        if not job.under_accelerate():  # other frameworks look for the same attribute
-            owner.set_epoch(epoch)
-            return
-        if owner._loaded is not None:
-            raise ValueError(_USE_PREPARE_LOADER)
-        if (
-            owner._rank is not None
-            and max(ranks, owner._resolve().planner.settings.num_replicas) > 1
-        ):
-            raise ValueError(
-                f"The sampler yields only the batches of rank={owner._rank}, and "
-                "accelerator.prepare would shard them again. Leave out rank, or use prepare_loader."
-            )
-        if owner._resolve().planner.settings.num_replicas != ranks > 1:
-            job.check_same("num_replicas", owner._cursor.planner.settings.num_replicas, ranks)
-        owner._prepared = True
-        owner.set_epoch(epoch)
+    def _set_epoch_when_prepared(self, epoch: int) -> None:
+        """Being called is how a sampler learns that `accelerator.prepare` has wrapped it."""
+        if job.under_accelerate():  # other frameworks look for the same attribute
+            if self._loaded is not None:
+                raise ValueError(_USE_PREPARE_LOADER)
+            self._find_ranks()
+            ours, ranks = self.planner.settings.num_replicas, job.data_parallel_size()
+            if self.rank is not None and max(ours, ranks) > 1:
+                raise ValueError(
+                    f"The sampler yields only the batches of rank={self.rank}, and "
+                    "accelerator.prepare would shard them again. Leave out rank, or use "
+                    "prepare_loader."
+                )
+            if ranks > 1:
+                job.Seat(ours, None, None).check(job.Seat(ranks, None, None))
+            self._prepared = True
+        self.set_epoch(epoch)
 
 
 def _narrow(lengths: np.ndarray) -> np.ndarray:
@@ -234,27 +194,28 @@ def _narrow(lengths: np.ndarray) -> np.ndarray:
     )
 
 
+@keywords.documented
 class TokenBudgetBatchSampler(PlannedBatchSampler):
     """Batches of as many rows as fit in a budget, with all lengths mixed in every step.
 
     Args:
         lengths: One length per row, shape (N,) or (N, K), or anything `read_lengths` reads.
-        max_tokens: The most that a batch may cost, padding included, in the lengths' unit.
-        **options: The keywords of `PlannedBatchSampler`.
+        max_tokens (`float`): The most that a batch may cost, in the lengths' unit.
     """
 
     def __init__(self, lengths: Any, max_tokens: float, **options: Any) -> None:
         super().__init__(lengths, Settings("token_budget", max_tokens), **options)
 
 
+@keywords.documented
 class SortishBatchSampler(PlannedBatchSampler):
     """Batches of up to `batch_size` rows of like length; exactly that many under `drop_last`.
 
     Args:
         lengths: One length per row, shape (N,) or (N, K), or anything `read_lengths` reads.
-        batch_size: The most rows in a batch.
-        max_tokens: A budget that also holds, by making batches of long rows smaller.
-        **options: The keywords of `PlannedBatchSampler`.
+        batch_size (`int`): The most rows in a batch.
+        max_tokens (`float`, *optional*): A budget that also holds, by making batches of long rows
+            smaller.
     """
 
     def __init__(
@@ -264,14 +225,14 @@ class SortishBatchSampler(PlannedBatchSampler):
         super().__init__(lengths, settings, **options)
 
 
+@keywords.documented
 class BalancedBatchSampler(PlannedBatchSampler):
     """The stock Trainer's random steps, each split so that the slowest rank finishes early.
 
     Args:
         lengths: One length per row, shape (N,) or (N, K), or anything `read_lengths` reads.
-        batch_size: Rows in a batch, on average.
-        max_tokens: A budget that each epoch is checked against as it starts.
-        **options: The keywords of `PlannedBatchSampler`.
+        batch_size (`int`): Rows in a batch, on average.
+        max_tokens (`float`, *optional*): A budget that each epoch is checked against as it starts.
     """
 
     def __init__(

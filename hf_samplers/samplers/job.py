@@ -2,11 +2,12 @@
 
 import os
 import sys
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
 
-from ..planning.settings import MAX_BATCHES_PER_STEP, whole
+from ..planning.settings import MAX_BATCHES_PER_STEP, Settings, whole
 
 
 def in_process_group() -> bool:
@@ -15,26 +16,32 @@ def in_process_group() -> bool:
 
 def _accelerate_state(name: str) -> dict[str, Any]:
     module = sys.modules.get("accelerate.state")
-    return getattr(module, name)._shared_state if module else {}
+    # Building the state object to ask it would set up a job where there is none.
+    return getattr(module, name)._shared_state if module else {}  # noqa: SLF001
 
 
 def under_accelerate() -> bool:
     return bool(_accelerate_state("PartialState"))
 
 
+def processes_per_replica(parallelism: Any) -> int:
+    """How many neighbouring processes share each batch under Accelerate's `ParallelismConfig`."""
+    return int(parallelism.tp_size * parallelism.cp_size) if parallelism else 1
+
+
 def data_parallel_size() -> int:
     """How many ranks take different batches."""
     if under_accelerate():
         parallelism = _accelerate_state("AcceleratorState").get("parallelism_config")
-        group = parallelism.tp_size * parallelism.cp_size if parallelism else 1
-        return int(_accelerate_state("PartialState")["num_processes"] // group)
+        processes: int = _accelerate_state("PartialState")["num_processes"]
+        return processes // processes_per_replica(parallelism)
     # Before the process group exists, the launcher's word is all there is.
     return dist.get_world_size() if in_process_group() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def check_rank(rank: Any, num_replicas: int | None) -> int:
     number = whole("rank", rank, least=0)
-    if num_replicas is not None and number >= num_replicas:
+    if num_replicas is not None and number >= whole("num_replicas", num_replicas):
         raise ValueError(
             f"rank={number} is not among num_replicas={num_replicas} ranks. "
             "Pass num_replicas, or start the process group first."
@@ -60,9 +67,27 @@ def from_all_ranks(value: Any) -> list[Any]:
     return values
 
 
-def check_same(name: str, given: int | None, actual: int) -> None:
-    if given not in (None, actual):
-        raise ValueError(
-            f"The sampler was given {name}={given}, but in this job it is {actual}. "
-            f"Leave {name} unset, and it is supplied."
-        )
+@dataclass(frozen=True)
+class Seat:
+    """A sampler's place in the job. What the user left unset is None."""
+
+    num_replicas: int | None
+    rank: int | None
+    accumulation_steps: int | None
+
+    def __post_init__(self) -> None:
+        if self.rank is not None:
+            object.__setattr__(self, "rank", check_rank(self.rank, self.num_replicas))
+
+    def applied_to(self, settings: Settings) -> Settings:
+        given = {name: size for name, size in vars(self).items() if size is not None}
+        given.pop("rank", None)
+        return replace(settings, **given)
+
+    def check(self, actual: "Seat") -> None:
+        for name, given in vars(self).items():
+            if given is not None and getattr(actual, name) not in (None, given):
+                raise ValueError(
+                    f"The sampler was given {name}={given}, but in this job it is "
+                    f"{getattr(actual, name)}. Leave {name} unset, and it is supplied."
+                )

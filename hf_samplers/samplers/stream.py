@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -19,7 +18,7 @@ from . import job
 from .stream_reader import DEFAULT_WINDOW, ReaderPosition, Window, read_windows
 from .stream_source import StreamPart, pipeline, shard_count, shuffle_seeds
 
-_NEED_A_TABLE = ("weights", "num_samples", "replacement", "repeats", "agreed_steps")
+NEED_A_TABLE = ("weights", "num_samples", "replacement", "repeats", "agreed_steps")
 
 
 class TokenBudgetStream(IterableDataset[list[Any]]):
@@ -32,11 +31,15 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
     Args:
         iterable_dataset: A `datasets.IterableDataset`, a torch iterable data set, or any iterable
             that yields the same rows each time.
-        max_tokens: The most that a batch may cost, padding included.
-        batch_size: Makes `sortish` batches of this many rows instead.
-        length_columns: As `columns` of `read_lengths`.
-        sort_window: Rows that each rank and worker holds and plans at once.
-        source_splits_workers: Whether a torch iterable data set gives each worker its own rows.
+        max_tokens (`float`, *optional*): The most that a batch may cost, padding included.
+        batch_size (`int`, *optional*): Makes `sortish` batches of this many rows instead.
+        length_columns (`str`, `list[str]` or function, *optional*): As `read_lengths` takes them.
+        sort_window (`int`, *optional*, defaults to 4096): Rows that each reader plans at once.
+        num_replicas (`int`, *optional*): Data-parallel ranks. Unset: the job's.
+        rank (`int`, *optional*): Whose part to read. `prepare_loader` and the trainers supply it.
+        accumulation_steps (`int`, *optional*, defaults to 1): Batches per rank in a step.
+        source_splits_workers (`bool`, *optional*): Whether a torch iterable data set gives each
+            worker its own rows.
         **options: The batch samplers' keywords, but for those that draw rows.
     """
 
@@ -57,63 +60,47 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         check_one_split(iterable_dataset)
         if isinstance(iterable_dataset, str) or not isinstance(iterable_dataset, Iterable):
             raise TypeError(f"A stream reads an iterable of rows, not {iterable_dataset!r}.")
-        if draws := [name for name in _NEED_A_TABLE if name in options]:
+        if draws := [name for name in NEED_A_TABLE if name in options]:
             raise ValueError(
                 f"{draws[0]} needs all rows at once, which a stream can't give. Load the data set "
                 "as a table, or mix streams with datasets.interleave_datasets."
             )
         self.dataset = iterable_dataset
-        self._settings = Settings(
-            "token_budget" if batch_size is None else "sortish",
-            max_tokens,
-            batch_size,
-            sort_window=DEFAULT_WINDOW if sort_window is None else sort_window,
-            num_replicas=1 if num_replicas is None else num_replicas,
-            accumulation_steps=1 if accumulation_steps is None else accumulation_steps,
-            **options,
+        self._seat = job.Seat(num_replicas, rank, accumulation_steps)
+        strategy = "token_budget" if batch_size is None else "sortish"
+        window = DEFAULT_WINDOW if sort_window is None else sort_window
+        self.settings = self._seat.applied_to(
+            Settings(strategy, max_tokens, batch_size, sort_window=window, **options)
         )
-        self._num_replicas, self._accumulation_steps = num_replicas, accumulation_steps
-        self._rank = None if rank is None else job.check_rank(rank, num_replicas)
         self._length_reader = LengthReader.of(length_columns)
-        self._columns: list[str] = []
-        self._splits_workers = source_splits_workers
+        self.splits_workers = source_splits_workers
         # The epoch, and whether a worker's copy has run. Persistent workers see only shared memory.
         self._shared = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
         self._mark, self._mark_epoch = ReaderPosition(), 0
         # A loaded state's content, where passes begin until one has run to the end.
         self._loaded: dict[str, Any] | None = None
 
-    def _bind(self, num_replicas: int, rank: int, accumulation_steps: int, **collator: Any) -> None:
-        job.check_same("num_replicas", self._num_replicas, num_replicas)
-        job.check_same("rank", self._rank, rank)
-        job.check_same("accumulation_steps", self._accumulation_steps, accumulation_steps)
-        self._num_replicas, self._rank = num_replicas, rank
-        self._settings = replace(
-            self._settings,
-            num_replicas=num_replicas,
-            accumulation_steps=accumulation_steps,
-            **collator,
-        )
+    def bind(self, seat: job.Seat, settings: Settings) -> None:
+        """Take the job's layout and the collator's settings from a loader."""
+        self._seat.check(seat)
+        self._seat = replace(seat, accumulation_steps=self._seat.accumulation_steps)
+        self.settings = seat.applied_to(settings)
 
     def _resolve(self) -> Settings:
-        size = self._num_replicas or job.data_parallel_size()
-        if self._rank is None and size > 1:
+        size = self._seat.num_replicas or job.data_parallel_size()
+        if self._seat.rank is None and size > 1:
             raise ValueError(
                 f"The stream has no rank in a job of {size} ranks, so every rank would read all "
                 "rows. Use prepare_loader(accelerator, stream), or pass rank."
             )
-        job.check_rank(self._rank or 0, size)
-        return replace(self._settings, num_replicas=size)
+        return replace(self._seat, num_replicas=size).applied_to(self.settings)
 
-    def _measure(self, rows: list[Any]) -> np.ndarray:
-        lengths, self._columns = self._length_reader.rows(rows)
-        return lengths
-
-    def _read(self, epoch: int, mark: ReaderPosition) -> tuple[StreamPart, Iterator[Window]]:
-        settings, worker, rank = self._resolve(), get_worker_info(), self._rank or 0
-        part = StreamPart(self.dataset, settings.num_replicas, rank, epoch, self._splits_workers)
-        reader = (epoch, worker.id if worker else 0, rank)
-        return part, read_windows(part, mark, settings, self._measure, reader)
+    def read(self, epoch: int, mark: ReaderPosition) -> tuple[StreamPart, Iterator[Window]]:
+        """This rank's and worker's part of the source, and its windows from `mark` on."""
+        settings, (_, (rank, worker)) = self._resolve(), self._own_reader()
+        part = StreamPart(self.dataset, settings.num_replicas, rank, epoch, self.splits_workers)
+        measure = self._length_reader.rows
+        return part, read_windows(part, mark, settings, measure, (epoch, worker, rank))
 
     @property
     def epoch(self) -> int:
@@ -134,21 +121,21 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         self._position()
         if self._loaded is not None:
             # A state loaded in the main process must not be followed by several workers.
-            self._check_layout(self._loaded["layout"], self._own_reader()[0])
+            self.check_layout(self._loaded["layout"], self._own_reader()[0])
         self._mark = (
             ReaderPosition.from_dict(self._loaded["mark"]) if self._loaded else ReaderPosition()
         )
         return self._batches()
 
     def _batches(self) -> Iterator[list[Any]]:
-        for window in self._read(self.epoch, self._mark)[1]:
+        for window in self.read(self.epoch, self._mark)[1]:
             for index in range(window.mark.done, len(window.plan)):
                 if rows := window.plan.batch(index).tolist():
                     self._mark = window.after(index)
                     yield window.take(rows)
         self._loaded = None
 
-    def _layout(self, workers: int) -> dict[str, Any]:
+    def layout(self, workers: int) -> dict[str, Any]:
         """What a position in a stream depends on."""
         # Datasets shuffles otherwise in a worker than in the main process.
         workers = workers if shuffle_seeds(self.dataset) else max(1, workers)
@@ -157,8 +144,8 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         layout |= {"pipeline": pipeline(self.dataset)}
         return dict(json.loads(json.dumps(layout)))
 
-    def _check_layout(self, saved: dict[str, Any], workers: int) -> None:
-        ours = self._layout(workers)
+    def check_layout(self, saved: dict[str, Any], workers: int) -> None:
+        ours = self.layout(workers)
         changes = [f"{k} {saved[k]} → {ours[k]}" for k in saved if saved[k] != ours[k]]
         if changes:
             raise ValueError(
@@ -169,7 +156,10 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
 
     def _own_reader(self) -> tuple[int, list[int]]:
         worker = get_worker_info()
-        return worker.num_workers if worker else 0, [self._rank or 0, worker.id if worker else 0]
+        return worker.num_workers if worker else 0, [
+            self._seat.rank or 0,
+            worker.id if worker else 0,
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's position after the batches yielded so far. It holds no rows."""
@@ -180,13 +170,13 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
             )
         workers, reader = self._own_reader()
         position = {"epoch": self.epoch, "reader": reader, "mark": asdict(self._position())}
-        return seal("stream", {"layout": self._layout(workers), **position})
+        return seal("stream", {"layout": self.layout(workers), **position})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass yield the rest of the saved one."""
         content = unseal("stream", state)
         workers, reader = self._own_reader()
-        self._check_layout(content["layout"], workers)
+        self.check_layout(content["layout"], workers)
         if content["reader"] != reader:
             raise ValueError(
                 f"This state belongs to rank and worker {content['reader']}, not {reader}. Save "

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..lengths.reader import in_python
+from ..lengths.reader import Measured, in_python
 from ..planning.plan import Batches, checksum
 from ..planning.settings import Settings
 from ..planning.table import CostTable
@@ -40,6 +40,7 @@ class Window:
     rows: list[Any]
     table: CostTable
     plan: Batches
+    columns: list[str]  # that the lengths came from
 
     def take(self, numbers: list[int]) -> list[Any]:
         return list(in_python([self.rows[number] for number in numbers]))
@@ -48,7 +49,7 @@ class Window:
         return replace(self.mark, done=index + 1)
 
 
-Measure = Callable[[list[Any]], np.ndarray]
+Measure = Callable[[list[Any]], Measured]
 
 
 def read_windows(
@@ -65,7 +66,7 @@ def read_windows(
         rows = buffer.first(size)
         plan, used, found = None, 0, None
         if rows:
-            lengths = measure(rows)
+            lengths, columns = measure(rows)
             found = checksum(lengths.astype("<f8").view("<i4"))
             table = _table(lengths, settings, mark)
             plan, used = plan_window(table, settings, reader, mark.steps, last=len(rows) < size)
@@ -84,7 +85,7 @@ def read_windows(
                 stacklevel=2,
             )
         if plan is not None:
-            yield Window(replace(mark, checksum=found), rows, table, plan)
+            yield Window(replace(mark, checksum=found), rows, table, plan, columns)
         if len(rows) < size:
             return
         rows.clear()  # the reader may still hold this window while the next one is filled

@@ -28,8 +28,9 @@ def from_datasets(dataset: Any) -> bool:
 
 
 def _stages(dataset: Any) -> list[Any]:
-    """The steps of a Datasets pipeline. Nothing public says what one is made of."""
-    stages = [dataset._ex_iterable] if from_datasets(dataset) else []
+    """The steps of a Datasets pipeline, the last one first."""
+    # Nothing public says what a pipeline is made of.
+    stages = [dataset._ex_iterable] if from_datasets(dataset) else []  # noqa: SLF001
     for stage in stages:
         stages += getattr(stage, "ex_iterables", [])
         stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
@@ -49,14 +50,14 @@ def shard_count(dataset: Any) -> int:
 
 def _can_stay_in_arrow(dataset: Any) -> bool:
     """Whether the rows come straight from Arrow tables, with nothing run on them on the way."""
-    if not from_datasets(dataset) or dataset._formatting or not dataset.features:
+    # An iterable data set doesn't show its format.
+    if not from_datasets(dataset) or dataset._formatting or not dataset.features:  # noqa: SLF001
         return False
     from datasets.features.features import require_decoding
 
-    plain = all(type(stage).__name__.startswith(_ARROW_STAGES) for stage in _stages(dataset))
-    return (
-        plain and bool(dataset._ex_iterable.iter_arrow) and not require_decoding(dataset.features)
-    )
+    stages = _stages(dataset)
+    plain = all(type(stage).__name__.startswith(_ARROW_STAGES) for stage in stages)
+    return plain and bool(stages[0].iter_arrow) and not require_decoding(dataset.features)
 
 
 def pipeline(dataset: Any) -> list[str]:
@@ -92,7 +93,7 @@ class StreamPart:
         # busy. So where it can, a row waits as a table of one row until its batch is due.
         self.in_arrow = _can_stay_in_arrow(dataset)
         if from_datasets(dataset):
-            if given := dataset._distributed:
+            if given := dataset._distributed:  # noqa: SLF001 - the only trace of a split by node
                 if (given.world_size, given.rank) != (num_replicas, rank):
                     raise ValueError(
                         f"The stream is already split for rank {given.rank} of {given.world_size}, "

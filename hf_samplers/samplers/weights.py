@@ -1,4 +1,4 @@
-"""Loss weights for a loop without Accelerate."""
+"""The factors that make a step's gradient that of one big batch."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,11 @@ import torch.distributed as dist
 from . import job
 
 
+def step_weights(counts: Sequence[float], total: float, ranks: int) -> list[float]:
+    """For mean losses over `counts` of the step's `total` terms, which DDP will average."""
+    return [count * ranks / total if count else 0.0 for count in counts]
+
+
 def loss_weights(counts: Sequence[float], group: "dist.ProcessGroup | None" = None) -> list[float]:
     """Factors for one step's mean losses that make its gradient that of one big batch.
 
@@ -15,17 +20,14 @@ def loss_weights(counts: Sequence[float], group: "dist.ProcessGroup | None" = No
     averaging, so don't divide the loss by anything else.
 
     Args:
-        counts: For each of this rank's batches in the step, the rows or tokens that its loss
-            averages over.
-        group: The data-parallel process group, if it is not the default one.
+        counts (`Sequence[float]`): For each of this rank's batches in the step, the rows or tokens
+            that its loss averages over.
+        group (`ProcessGroup`, *optional*): The data-parallel group, if it is not the default one.
     """
     numbers = [float(count) for count in counts]
-    mean = sum(numbers)
-    if job.in_process_group():
-        device = (
-            "cpu" if "gloo" in dist.get_backend(group) else torch.accelerator.current_accelerator()
-        )
-        total = torch.tensor(mean, dtype=torch.float64, device=device)
-        dist.all_reduce(total, group=group)
-        mean = total.item() / dist.get_world_size(group)
-    return [number / mean if number else 0.0 for number in numbers]
+    if not job.in_process_group():
+        return step_weights(numbers, sum(numbers), 1)
+    device = "cpu" if "gloo" in dist.get_backend(group) else torch.accelerator.current_accelerator()
+    total = torch.tensor(sum(numbers), dtype=torch.float64, device=device)
+    dist.all_reduce(total, group=group)
+    return step_weights(numbers, total.item(), dist.get_world_size(group))

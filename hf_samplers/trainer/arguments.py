@@ -9,6 +9,8 @@ from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
 from ..loading.units import LOSS_UNITS
 from ..planning.settings import STRATEGIES, Settings, choice, positive
+from ..samplers.job import processes_per_replica
+from ..samplers.stream import NEED_A_TABLE
 
 # Training arguments that are sampler keywords under another name, or the same.
 _KEYWORDS = {
@@ -142,8 +144,7 @@ class SortishArgumentsMixin:
                 "tokens_per_step needs the token_budget strategy. Set max_tokens_per_batch, and "
                 "leave batching_strategy unset."
             )
-        parallelism = self.parallelism_config
-        ranks = self.world_size // (parallelism.tp_size * parallelism.cp_size if parallelism else 1)
+        ranks = self.world_size // processes_per_replica(self.parallelism_config)
         derived = accumulation_for(self, ranks)
         if self.gradient_accumulation_steps not in (1, derived):
             raise ValueError(
@@ -200,7 +201,7 @@ def sampler_keywords(args: Any) -> dict[str, Any]:
 
 def needing_a_table(args: Any) -> list[str]:
     """The options in use that need all rows at once."""
-    draws = ("weight_column", "rows_per_epoch", "sample_with_replacement", "row_repeats")
+    draws = ["weight_column", *(name for name in _KEYWORDS if _KEYWORDS[name] in NEED_A_TABLE)]
     strategy = ["The balanced strategy"] if strategy_of(args) == "balanced" else []
     return strategy + [name for name in draws if option(args, name) != _DEFAULTS[name]]
 
@@ -210,3 +211,19 @@ def training_settings(args: Any) -> Settings:
     strategy = strategy_of(args)
     rows = None if strategy == "token_budget" else args.per_device_train_batch_size
     return Settings(strategy, option(args, "max_tokens_per_batch"), rows, **sampler_keywords(args))
+
+
+def evaluation_settings(args: Any, training_budget: float | None) -> Settings:
+    training = training_settings(args)
+    budget = option(args, "eval_max_tokens_per_batch") or training_budget
+    rows = min(args.per_device_eval_batch_size, training.max_batch_size or math.inf)
+    kept = ("max_batch_size", "length_scales", "max_row_length", "cost", "quadratic_length", "seed")
+    return Settings(
+        "token_budget" if budget else "sortish",
+        budget,
+        None if budget else int(rows),
+        shuffle=False,
+        # A dropped row would leave a gap among the predictions.
+        oversize="error" if training.oversize == "error" else "alone",
+        **{name: getattr(training, name) for name in kept},
+    )

@@ -1,36 +1,10 @@
-"""The trainer's own callbacks."""
+"""The checkpoint on SIGTERM."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
-
-from .summary import announce
-
-
-class StepTracker(TrainerCallback):
-    """Runs before all others, so that they see the true epoch and can save the true position."""
-
-    def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.is_world_process_zero:
-            announce(self.trainer._loader, quiet=args.log_level in ("warning", "error", "critical"))
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.trainer._begin_step()
-
-    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.trainer._substep += 1
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.trainer._in_passes = False
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.trainer._meter.end_step()
-        self.trainer._end_step()
 
 
 class CheckpointAtStepEnd(JITCheckpointCallback):
@@ -39,7 +13,8 @@ class CheckpointAtStepEnd(JITCheckpointCallback):
     Trainer's callback saves on whichever rank hears the signal, wherever that rank is.
     """
 
-    def __init__(self, original: JITCheckpointCallback) -> None:
+    def __init__(self, original: JITCheckpointCallback, save: Callable[[], None]) -> None:
+        self._save = save
         self.trainer, self.jit_manager = original.trainer, original.jit_manager
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -49,7 +24,7 @@ class CheckpointAtStepEnd(JITCheckpointCallback):
         if trainer.accelerator.gather(asked).any():
             self.jit_manager.is_checkpoint_requested = False
             # Saved here, and not by Trainer, which would evaluate first while time runs out.
-            trainer._save_checkpoint(trainer.model_wrapped, trial=None)
+            self._save()
             control.should_save, control.should_training_stop = False, True
 
     def _wait(self, *args: Any, **kwargs: Any) -> None:

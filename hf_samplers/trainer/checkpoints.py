@@ -12,7 +12,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..loading.files import STATE_FILE, read_json, write_json
+from ..loading.files import read_json, write_json
 
 RUN_FILE = "sampler_run.json"  # the schedule's place, and sizes lowered after running out of memory
 MANIFEST_FILE = "checkpoint_files.json"
@@ -59,12 +59,10 @@ def flaw(folder: Path) -> str | None:
     return None
 
 
-def is_ours(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (STATE_FILE, RUN_FILE))
-
-
-def choose(asked: str | bool | Path, output_dir: str) -> Path:
+def choose(asked: str | bool | Path | None, output_dir: str) -> Path | None:
     """The checkpoint asked for, or for True the last one that every rank finds whole."""
+    if not asked:
+        return None
     if asked is True:
         folders = [
             path

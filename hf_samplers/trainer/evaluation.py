@@ -1,209 +1,148 @@
-"""Evaluate on length-sorted batches, and report every row once, in the data set's order."""
+"""Evaluate on batches of any size and order, and report each row once, in the data set's order."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import recursively_apply, send_to_device
-from torch.utils.data import DataLoader
+from accelerate.utils import send_to_device
 from transformers.trainer_pt_utils import nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from ..loading.loader import Delivery, Loader
-from ..loading.ordering import PADDING, in_row_order, row_count, take_rows
-from ..loading.tables import TableLoader
+from ..loading.loader import StepLoader
+from ..loading.outputs import each, in_row_order, row_count
 from ..samplers.rng import borrowed
-from .loss import LossMixin
-from .measuring import PAIRS
-from .setups import check_trainer
+from .loss import LossRule, as_batch_mean
+from .predictions import by_row, in_chunks
+from .standins import standing_in
+from .trl import BatchCounts
 
 
 @dataclass(frozen=True, eq=False)
 class _Result:
-    """One batch's outcome, on the CPU."""
+    """One batch's outcome."""
 
     ids: np.ndarray
-    loss: tuple[float, float] | None  # the sum of its terms, and their number
+    loss: float | None  # the mean over its terms
+    count: float  # of those terms
     outputs: dict[str, Any]  # by the names of EvalPrediction, each with an entry per row
+    several_per_row: bool  # generated sequences
 
 
-class EvaluationMixin(LossMixin):
-    control: Any
-    _several_per_row = False  # generated sequences
+class Evaluator:
+    """One evaluation. Trainer's loop drives it, but that gathers batches of one size only."""
 
-    def evaluation_loop(
+    def __init__(
         self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> EvalLoopOutput:
-        """Trainer's own loop gathers batches of one size only, and keeps them in running order."""
-        arguments = (description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        if not isinstance(dataloader, Loader):
-            return super().evaluation_loop(dataloader, *arguments)
-        check_trainer(self)
-        self._group.agree(lambda: dataloader, lambda loader: loader._facts())
-        if prediction_loss_only is None:
-            prediction_loss_only = self.args.prediction_loss_only
-        with borrowed(self.args.seed % 2**32, self.args.device):
-            # On no batches, Trainer's loop just prepares the model.
-            nothing: Any = (
-                DataLoader(dataloader.dataset, batch_sampler=[])
-                if isinstance(dataloader, TableLoader)
-                else []
-            )
-            metrics = super().evaluation_loop(nothing, *arguments).metrics
-            self.callback_handler.eval_dataloader = dataloader
-            keep = description == "Prediction" or not self.args.batch_eval_metrics
-            results, computed = self._run(dataloader, prediction_loss_only, ignore_keys, keep)
-            outputs = self._in_order(results) if keep else {}
-            if not self.args.batch_eval_metrics:
-                computed = self._compute_metrics(outputs)
-        computed = denumpify_detensorize(computed or {})
-        if losses := [result.loss for result in results if result.loss is not None]:
-            total, count = np.sum(losses, axis=0).tolist()
-            computed[f"{metric_key_prefix}_loss"] = total / count if count else float("nan")
+        trainer: Any,
+        loader: StepLoader[Any],
+        rule_for: Callable[[Any], LossRule],
+        counts: BatchCounts,
+    ) -> None:
+        self._trainer, self._args, self._loader = trainer, trainer.args, loader
+        self._rule_for, self._counts = rule_for, counts
+        self._results: list[_Result] = []
+        self._metrics: dict[str, Any] | None = None
+
+    def run(self, loop: Callable[[], EvalLoopOutput], predicts: bool, prefix: str) -> Any:
+        trainer, args = self._trainer, self._args
+        keeps = predicts or not args.batch_eval_metrics
+        self._loader.set_epoch(0)
+        with borrowed(args.seed % 2**32, args.device):
+            with standing_in(
+                trainer,
+                prediction_step=partial(self._predict, trainer.prediction_step, keeps),
+                gather_function=lambda inputs: inputs[:0],
+            ):
+                metrics = loop().metrics
+            outputs = self._in_order() if keeps else {}
+            if not args.batch_eval_metrics:
+                self._compute_metrics(outputs)
+        computed = denumpify_detensorize(self._metrics or {})
+        if losses := [(r.loss, r.count) for r in self._results if r.loss is not None]:
+            computed[f"{prefix}_loss"] = _mean(*np.transpose(losses))
         for name, value in computed.items():
-            metrics[
-                name if name.startswith(f"{metric_key_prefix}_") else f"{metric_key_prefix}_{name}"
-            ] = value
-        rows = sum(len(result.ids) for result in results)
+            metrics[name if name.startswith(f"{prefix}_") else f"{prefix}_{name}"] = value
+        rows = sum(len(result.ids) for result in self._results)
         return EvalLoopOutput(outputs.get("predictions"), outputs.get("label_ids"), metrics, rows)
 
-    def _run(
-        self, loader: Loader, loss_only: bool, ignore_keys: list[str] | None, keep: bool
-    ) -> tuple[list[_Result], dict[str, Any] | None]:
-        model = self._wrap_model(self.model, training=False)
-        results: list[_Result] = []
-        metrics = None
-        loader.set_epoch(0)
-        for inputs in loader:
-            # A filler runs too: sharded models and some losses need every rank in each pass.
-            ours = self._predict_batch(model, loader, inputs, loss_only, ignore_keys)
-            latest = [result for result in self._group.gather(ours) if len(result.ids)]
-            self._batch_counts.add(self, "eval", [sum(r.loss[1] for r in latest if r.loss)])
-            self.control = self.callback_handler.on_prediction_step(
-                self.args, self.state, self.control
+    def _predict(
+        self, prediction_step: Any, keeps: bool, *args: Any, **kwargs: Any
+    ) -> tuple[None, None, None]:
+        # A filler runs too: sharded models and some losses need every rank in each pass.
+        ours, outputs = self._predict_batch(prediction_step, *args, **kwargs)
+        gathered = self._loader.world.gather_tensors((ours, outputs))
+        latest = [replace(own, outputs=outputs) for own, outputs in gathered if len(own.ids)]
+        self._counts.add("eval", [sum(r.count for r in latest if r.loss is not None)])
+        if self._args.batch_eval_metrics:
+            joined = self._as_generated(in_row_order([(r.ids, r.outputs) for r in latest]), latest)
+            finished = self._loader.position.finished
+            self._compute_metrics(
+                send_to_device(joined, self._args.device), compute_result=finished
             )
-            if self.args.batch_eval_metrics:
-                outputs = in_row_order([(result.ids, result.outputs) for result in latest])
-                outputs = send_to_device(self._as_generated(outputs), self.args.device)
-                metrics = self._compute_metrics(outputs, compute_result=loader._finished)
-            results += latest if keep else [_Result(r.ids, r.loss, {}) for r in latest]
-        return results, metrics
+        self._results += latest if keeps else [replace(own, outputs={}) for own in latest]
+        return None, None, None
 
     def _predict_batch(
-        self,
-        model: Any,
-        loader: Loader,
-        inputs: Any,
-        loss_only: bool,
-        ignore_keys: list[str] | None,
-    ) -> _Result:
-        batch, wanted = loader._step[loader._index], self.args.include_for_metrics
-        rows = len(batch.lengths)
-        has_labels = any(name in inputs for name in (*self.label_names, "labels"))
-        count = self._count(batch) if has_labels else rows
-        shown = None
-        if "inputs" in wanted and self.args.batch_eval_metrics:
+        self, prediction_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> tuple[_Result, dict[str, Any]]:
+        trainer, batch, wanted = self._trainer, self._loader.batch, self._args.include_for_metrics
+        rows, shown = len(batch.lengths), None
+        has_labels = any(name in inputs for name in (*trainer.label_names, "labels"))
+        rule = self._rule_for(inputs) if has_labels else LossRule("rows")
+        count = rule.count(inputs, rows)
+        if "inputs" in wanted and self._args.batch_eval_metrics:
             shown = {name: value for name, value in inputs.items() if row_count(value) == rows}
         elif "inputs" in wanted:
-            shown = inputs[getattr(self.model, "main_input_name", "input_ids")]
-        with self._batch_mean(batch, count):
-            loss, logits, labels = self.prediction_step(
-                model, inputs, loss_only, ignore_keys=ignore_keys
-            )
-        if logits is not None and self.preprocess_logits_for_metrics is not None:
-            logits = self.preprocess_logits_for_metrics(logits, labels)
-        generates = getattr(self.args, "predict_with_generate", False) and torch.is_tensor(logits)
-        self._several_per_row = generates and len(logits) > rows and len(logits) % rows == 0
-        if self._several_per_row:
+            shown = inputs[getattr(trainer.model, "main_input_name", "input_ids")]
+        own_count = rule.own_count(inputs, count, self._args.device)
+        with (
+            as_batch_mean(trainer, batch),
+            standing_in(trainer, _get_num_items_in_batch=lambda *_: own_count),
+        ):
+            loss, logits, labels = prediction_step(model, inputs, *args, **kwargs)
+        if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+            logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        generates = getattr(self._args, "predict_with_generate", False) and torch.is_tensor(logits)
+        several = generates and len(logits) > rows and len(logits) % rows == 0
+        if several:
             logits = logits.unflatten(0, (rows, -1))
         losses = loss.detach().mean() if loss is not None and "loss" in wanted else None
         outputs = {"predictions": logits, "label_ids": labels, "inputs": shown, "losses": losses}
-        terms = None
-        if loss is not None:
-            mean = loss.mean().item() / (rows if self._unit == "sum" else 1)
-            terms = (mean * count if count else 0.0, count)
-        return _Result(batch.ids, terms, take_rows(_by_row(outputs, batch, loader), slice(None)))
+        mean = None if loss is None else loss.mean().item() / (rows if rule.unit == "sum" else 1)
+        return _Result(batch.ids, mean, count, {}, several), by_row(outputs, self._loader)
 
-    def _as_generated(self, outputs: dict[str, Any]) -> dict[str, Any]:
+    @staticmethod
+    def _as_generated(outputs: dict[str, Any], results: list[_Result]) -> dict[str, Any]:
         """A row's sequences follow each other, as `generate` returns them."""
-        if not self._several_per_row:
+        if not results[0].several_per_row:
             return outputs
         return {**outputs, "predictions": outputs["predictions"].flatten(0, 1)}
 
-    def _in_order(self, results: list[_Result]) -> dict[str, Any]:
-        outputs = in_row_order([(result.ids, result.outputs) for result in results])
-        if self.args.eval_do_concat_batches:
-            return {
-                name: None if value is None else nested_numpify(value)
-                for name, value in self._as_generated(outputs).items()
-            }
-        size = self.args.per_device_eval_batch_size * self._group.size
-        chunks = [
-            self._as_generated(take_rows(outputs, slice(at, at + size)))
-            for at in range(0, sum(len(result.ids) for result in results), size)
-        ]
+    def _in_order(self) -> dict[str, Any]:
+        parts = [(result.ids, result.outputs) for result in self._results]
+
+        def finished(outputs: dict[str, Any]) -> Any:
+            outputs = self._as_generated(outputs, self._results)
+            return each(lambda x: nested_numpify(x) if torch.is_tensor(x) else x, outputs)
+
+        if self._args.eval_do_concat_batches:
+            return dict(finished(in_row_order(parts)))
+        size = self._args.per_device_eval_batch_size * self._loader.world.size
+        chunks = list(map(finished, in_chunks(parts, size)))
         return {
-            name: None
-            if value is None
-            else [nested_numpify(recursively_apply(_trimmed, chunk[name])) for chunk in chunks]
-            for name, value in outputs.items()
+            name: None if first is None else [chunk[name] for chunk in chunks]
+            for name, first in chunks[0].items()
         }
 
-    def _compute_metrics(self, outputs: dict[str, Any], **kwargs: Any) -> dict[str, Any] | None:
-        if (
-            self.compute_metrics is None
-            or outputs["predictions"] is None
-            or outputs["label_ids"] is None
-        ):
-            return None
-        return self.compute_metrics(EvalPrediction(**outputs), **kwargs)
+    def _compute_metrics(self, outputs: dict[str, Any], **kwargs: Any) -> None:
+        compute = self._trainer.compute_metrics
+        if compute and outputs["predictions"] is not None and outputs["label_ids"] is not None:
+            self._metrics = compute(EvalPrediction(**outputs), **kwargs)
 
 
-def _trimmed(tensor: torch.Tensor) -> torch.Tensor:
-    """Without the last positions of the second axis that are padding in every row."""
-    if tensor.ndim < 2:
-        return tensor
-    used = (tensor != PADDING).transpose(0, 1).flatten(1).any(dim=1).nonzero()
-    return tensor[:, : int(used[-1]) + 1] if len(used) else tensor
-
-
-def _by_row(value: Any, batch: Delivery, loader: Loader) -> Any:
-    """Give every tensor in `value` one entry per row along its first axis."""
-    if isinstance(value, Mapping):
-        return {name: _by_row(item, batch, loader) for name, item in value.items()}
-    if isinstance(value, tuple | list):
-        if value and isinstance(value[0], str):
-            return list(value)
-        return tuple(_by_row(item, batch, loader) for item in value)
-    if value is None:
-        return None
-    tensor, rows = torch.as_tensor(value), len(batch.lengths)
-    if tensor.ndim == 0:
-        return tensor.expand(rows)
-    if len(tensor) == rows:
-        return tensor
-    lengths = batch.lengths[:, 0].tolist()
-    if (
-        len(tensor) == 1
-        and tensor.ndim > 1
-        and loader._settings.cost == "sum"
-        and tensor.shape[1] >= sum(lengths)
-    ):
-        pieces = tensor[0, : sum(lengths)].split(lengths)
-        return torch.nn.utils.rnn.pad_sequence(
-            list(pieces), batch_first=True, padding_value=PADDING
-        )
-    if len(tensor) == 2 * rows and loader._columns == [PAIRS]:
-        return tensor.unflatten(0, (2, rows)).transpose(0, 1)
-    raise ValueError(
-        f"An output of shape {tuple(tensor.shape)} has no entry for each of {rows} rows, "
-        "so it can't be put in row order. Leave it out with ignore_keys, or reshape it in "
-        "preprocess_logits_for_metrics."
-    )
+def _mean(losses: np.ndarray, counts: np.ndarray) -> float:
+    used = counts > 0
+    return float(np.average(losses[used], weights=counts[used])) if used.any() else float("nan")

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import length_hint
 from typing import Any
 
 import numpy as np
+from datasets import Dataset
 
+from ..lengths.checks import warn_if_padded
 from ..lengths.columns import DEFAULT_COLUMNS, ColumnChoice, first_of
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
+from ..lengths.sources import is_stream
 from ..loading.units import unwrapped
+from ..samplers.stream_source import from_datasets
 from .arguments import option
 
 _ANSWERS = ["chosen_ids", "rejected_ids"]
@@ -63,3 +68,38 @@ def length_reader_for(
     # Under a classification head, an encoder-decoder's labels are classes and no target.
     has_target = getattr(config, "is_encoder_decoder", False) and hasattr(model, "generate")
     return LengthReader(_ModelColumns(main_input, has_target), combine=pairs)
+
+
+def lines_per_row(model: Any, dataset: Any, columns: list[str]) -> int:
+    """How many lines of a batch one row's length stands for."""
+    if columns == [PAIRS]:
+        return 2
+    has_choices = type(unwrapped(model)[0]).__name__.endswith("MultipleChoice")
+    if has_choices and (from_datasets(dataset) or not is_stream(dataset)):
+        return len(next(iter(dataset))["input_ids"])
+    return 1
+
+
+class KnownLengths:
+    """Measuring row by row is slow, so a data set that the trainer holds is measured once."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, Any, Measured]] = {}
+
+    def of(self, dataset: Any, reader: LengthReader, keep: bool) -> Measured:
+        version = (length_hint(dataset), getattr(dataset, "_fingerprint", None))
+        if (known := self._known.get(id(dataset))) is not None and known[1] == version:
+            return known[2]
+        lengths, columns = reader.dataset(dataset)
+        if columns:
+            warn_if_padded(lengths, columns)
+        empty = np.flatnonzero(lengths.reshape(len(lengths), -1)[:, 0] == 0)
+        if len(empty):
+            raise ValueError(
+                f"{len(empty)} of {len(lengths)} rows have length 0, first of all row {empty[0]}. "
+                "Grouped by length they would make an empty batch. Filter them out."
+            )
+        in_arrow = isinstance(dataset, Dataset) and dataset.format["type"] != "custom"
+        if keep and (reader.function or not in_arrow):
+            self._known[id(dataset)] = (dataset, version, (lengths, columns))
+        return lengths, columns

@@ -4,19 +4,19 @@ import time
 
 import numpy as np
 
-from ..loading.loader import Delivery
+from ..loading.step import Step
 from ..planning.metrics import Usage
 from ..planning.plan import Batches
 from ..planning.settings import Settings
 
 
-def batch_usage(step: list[Delivery], settings: Settings) -> tuple[float, float]:
+def batch_usage(step: Step, settings: Settings) -> tuple[float, float]:
     """The real tokens in one rank's batches, and what those batches cost."""
-    lengths = np.concatenate([batch.lengths for batch in step])
-    sizes = np.array([len(batch.lengths) for batch in step])
-    plan = Batches.in_order(np.arange(len(lengths)), sizes, len(step))
+    lengths = np.concatenate([batch.lengths for batch in step.batches])
+    sizes = np.array([len(batch.lengths) for batch in step.batches])
+    plan = Batches.in_order(np.arange(len(lengths)), sizes, len(sizes))
     tokens, costs = Usage.by_batch(plan, lengths, settings)
-    return float(tokens[[not batch.is_filler for batch in step]].sum()), float(costs.sum())
+    return float(tokens[[not batch.is_filler for batch in step.batches]].sum()), float(costs.sum())
 
 
 class Meter:
@@ -37,12 +37,12 @@ class Meter:
     def end_step(self) -> None:
         self._totals += (*self._step, time.perf_counter() - self._started)
 
-    def since_last_log(self) -> dict[str, float]:
+    def for_log(self, logs: dict[str, float]) -> dict[str, float]:
+        """What to add to Trainer's `logs`: figures since the last one, or at the end the run's."""
+        if "loss" not in logs:
+            return _metrics("train_", self._totals) if "train_loss" in logs else {}
         recent, self._logged = self._totals - self._logged, self._totals.copy()
         return _metrics("", recent)
-
-    def overall(self) -> dict[str, float]:
-        return _metrics("train_", self._totals)
 
 
 def _metrics(prefix: str, amounts: np.ndarray) -> dict[str, float]:

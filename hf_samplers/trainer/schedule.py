@@ -1,10 +1,12 @@
 """How long a run is, and where the learning rate stands, when the steps per epoch change."""
 
 import math
+import warnings
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
-from ..planning.cursor import Cursor
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,41 @@ class Schedule:
         return replace(self, step=step, place=place, pace=pace)
 
 
-def steps_until(cursor: Cursor, epochs: float) -> int:
-    """Steps from the cursor until `epochs` epochs are done."""
-    ahead = epochs - cursor.epoch
-    if ahead <= 0:
-        return 0
-    if ahead >= 1:
-        return cursor.steps_left + math.ceil(round((ahead - 1) * cursor.planner.steps, 9))
-    steps = len(cursor.plan) // cursor.planner.settings.batches_per_step
-    wanted = math.ceil(round((ahead - cursor.past_share) / (1 - cursor.past_share) * steps, 9))
-    return max(0, wanted - (steps - cursor.steps_left))
+class RatePacer:
+    """Keeps a scheduler going on from its present rate, at a schedule's pace."""
 
+    def __init__(self, scheduler: Any, is_ours: bool, state: Any) -> None:
+        self._scheduler, self._state = scheduler, state
+        self._can_pace = is_ours and isinstance(scheduler, LambdaLR)
+        self._paced = False
+        self._rates = Schedule(Fraction(1))  # from the scheduler's own count
 
-def epochs_for(cursor: Cursor, steps: int) -> int:
-    """The number of epochs, counted from the run's start, that `steps` more steps reach into."""
-    return cursor.epoch + 1 + math.ceil(max(0, steps - cursor.steps_left) / cursor.planner.steps)
+    @property
+    def count(self) -> int:
+        """It lags behind the steps after a skipped fp16 step, or if no scheduler was saved."""
+        by_step = isinstance(self._scheduler, LambdaLR)
+        return int(self._scheduler.last_epoch if by_step else self._state.global_step)
+
+    @property
+    def place(self) -> Fraction:
+        return self._rates.at(self.count)
+
+    def follow(self, schedule: Schedule, place: Fraction) -> None:
+        self._rates = replace(schedule, step=self.count, place=place)
+        unchanged = schedule.pace == 1 and place == self.count
+        if unchanged or self._paced or isinstance(self._scheduler, ReduceLROnPlateau):
+            return
+        self._paced = True
+        if not self._can_pace:
+            warnings.warn(
+                f"The run's number of steps has changed, and a {type(self._scheduler).__name__} "
+                "that the trainer didn't make from lr_scheduler_type can't be fitted to it. Its "
+                "schedule goes on by step number.",
+                stacklevel=2,
+            )
+            return
+
+        def paced(factor: Any) -> Any:
+            return lambda step: factor(float(self._rates.at(step)))
+
+        self._scheduler.lr_lambdas = [paced(factor) for factor in self._scheduler.lr_lambdas]

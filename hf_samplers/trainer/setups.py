@@ -4,11 +4,12 @@ from typing import Any
 
 from accelerate.utils import model_has_dtensor
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
+from ..lengths.sources import check_one_split, is_stream
 from ..loading.units import SHIFTED, unit_of_model
-from ..loading.world import check_setup
+from ..loading.world import World, check_setup
+from .arguments import accumulation_for, option
 
 
 def check_trainer(trainer: Any) -> None:
@@ -26,9 +27,12 @@ def check_trainer(trainer: Any) -> None:
         )
 
 
-def check_training(trainer: Any) -> None:
+def check_training(trainer: Any, own_sampler: bool) -> None:
     check_trainer(trainer)
-    if type(trainer)._get_train_sampler is not Trainer._get_train_sampler:
+    check_one_split(trainer.train_dataset)
+    if is_stream(trainer.train_dataset) and trainer.args.max_steps <= 0:
+        raise ValueError("A stream's number of steps is unknown, so set max_steps.")
+    if own_sampler:
         raise TypeError(
             f"{type(trainer).__name__} has a sampler of its own (_get_train_sampler), which would "
             "be ignored. If it is yours, remove it and express it with weight_column or "
@@ -44,6 +48,25 @@ def check_training(trainer: Any) -> None:
         )
 
 
+def check_evaluation_sets(trainer: Any, world: World) -> None:
+    """A row over the budget should stop the run now, not at its first evaluation."""
+    if trainer.args.eval_strategy != "no":
+        names = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]
+        world.agree(lambda: list(map(trainer.get_eval_dataloader, names)), lambda _: {})
+
+
+def derive_accumulation(trainer: Any, ranks: int) -> None:
+    args = trainer.args
+    if option(args, "tokens_per_step") is None:
+        return
+    args.gradient_accumulation_steps = steps = accumulation_for(args, ranks)
+    if trainer.is_deepspeed_enabled:
+        # Its configuration was filled in before the accumulation was known.
+        config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
+        config["gradient_accumulation_steps"] = steps
+        config["train_batch_size"] = args.train_batch_size * steps * args.world_size
+
+
 def let_model_be_wrapped(trainer: Any) -> None:
     """Evaluating marks a model as prepared, and training would then skip DDP without a word."""
     model, outer = trainer.model, trainer.model_wrapped
@@ -55,7 +78,8 @@ def let_model_be_wrapped(trainer: Any) -> None:
     ):
         return
     if trainer.accelerator.distributed_type.value.startswith("MULTI_"):
-        model._is_accelerate_prepared, trainer.model_wrapped = False, model
+        model._is_accelerate_prepared = False  # noqa: SLF001 - nothing public undoes the mark
+        trainer.model_wrapped = model
     elif trainer.is_fsdp_enabled:
         raise ValueError(
             "The model was prepared for evaluation without FSDP, so the ranks would train apart. "

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -74,10 +75,13 @@ def make(lengths, setup, **more):
     return KINDS[strategy](lengths, size, **{**options, **more})
 
 
-def real_batches(sampler):
+def real_batches(sampler, count=None):
     """The batches of one pass, with each filler emptied."""
-    cursor = sampler._resolve()
-    return [batch if len(cursor.plan.batch(cursor.done - 1)) else [] for batch in sampler]
+
+    def is_filler(position):
+        return not len(position.plan.batch(position.done - 1))
+
+    return [[] if is_filler(sampler.bookmark.position) else b for b in islice(sampler, count)]
 
 
 def flat(batches):
@@ -175,9 +179,7 @@ def test_any_chain_of_changes_yields_each_row_once(data):
     for _ in range(data.draw(st.integers(1, 4))):
         sampler = make(lengths, data.draw(setups(lengths)))
         sampler.load_state_dict(state) if state else sampler.set_epoch(1)
-        cursor, batches = sampler._resolve(), iter(sampler)
-        for _, batch in zip(range(data.draw(st.integers(0, 20))), batches, strict=False):
-            seen += batch if len(cursor.plan.batch(cursor.done - 1)) else []
+        seen += flat(real_batches(sampler, data.draw(st.integers(0, 20))))
         state = json.loads(json.dumps(sampler.state_dict()))
     sampler = make(lengths, data.draw(setups(lengths)))
     sampler.load_state_dict(state)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
+from accelerate.utils import gather_object
 from datasets import Dataset
 from torch.nn.functional import cross_entropy
 
@@ -179,45 +180,57 @@ CASES = {
 }
 
 
-def one_step(case, folder, **more):
-    """How far the step's weights and logged loss are from those of one big batch."""
-    options, data = {**m.ONE_SGD_STEP, **case.options, **more}, Dataset.from_dict(case.data)
+def two_epochs(case, folder):
+    """How far the weights and the logged losses are from those of one big batch per step."""
+    options = {**m.ONE_SGD_STEP, "learning_rate": 0.2, "max_steps": -1, **case.options}
+    data, seen = Dataset.from_dict(case.data), []
+    data = data.add_column("row", range(len(data)))
     width = options.pop("pad", None)  # a span's softmax covers the padding, so that must be equal
 
     def collate(rows):
         batch = m.collate(rows)
         for name in ("input_ids", "attention_mask") if width else ():
             batch[name] = torch.nn.functional.pad(batch[name], (0, width - batch[name].shape[1]))
+        seen.append(batch.pop("row").tolist())
         return batch
 
-    if "batching_strategy" not in options and not width:
-        options["max_tokens_per_batch"] = 10**5
-    args = m.arguments(
-        folder, per_device_train_batch_size=6, gradient_accumulation_steps=2, **options
-    )
-    trainer = case.kind(
-        model=case.model(), args=args, train_dataset=data, data_collator=collate, **case.trainer
-    )
+    if "batching_strategy" not in options:
+        budget = {"max_tokens_per_batch": 10**5, "max_batch_size": 3}
+        options |= {"batching_strategy": "sortish"} if width else budget
+    sizes = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+    args = m.arguments(folder, num_train_epochs=2, remove_unused_columns=False, **sizes, **options)
+    steps = []
+
+    class Steps(tf.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            steps.append(sorted({row for rows in gather_object(seen[-2:]) for row in rows}))
+
+    trainer = case.kind(case.model(), args, collate, data, callbacks=[Steps], **case.trainer)
     trainer.train()
-    oracle, batch = case.model(), collate(list(data))
-    loss = case.oracle(oracle(**batch), batch.get("labels"))
-    loss.backward()
-    before = m.weights_of(oracle)
-    torch.optim.SGD(oracle.parameters(), options["learning_rate"]).step()
-    assert np.abs(before - m.weights_of(oracle)).max() > 1e-4
-    logged = trainer.state.log_history[0]["loss"]
-    return np.abs(m.weights_of(trainer.model) - m.weights_of(oracle)).max(), abs(
-        logged / loss.item() - 1
+    assert sorted(sum(steps, [])) == sorted([*range(len(data))] * 2)
+    oracle, errors = case.model(), []
+    before, optimizer = (
+        m.weights_of(oracle),
+        torch.optim.SGD(oracle.parameters(), args.learning_rate),
     )
+    for rows, log in zip(steps, trainer.state.log_history, strict=False):
+        batch = collate(list(data.select(rows)))
+        loss = case.oracle(oracle(**batch), batch.get("labels"))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        errors.append(abs(log["loss"] / loss.item() - 1))
+    assert np.abs(before - m.weights_of(oracle)).max() > 1e-4
+    return max(np.abs(m.weights_of(trainer.model) - m.weights_of(oracle)).max(), *errors)
 
 
-def _named_step(name, folder):
-    return one_step(CASES[name], folder)
+def _named(name, folder):
+    return two_epochs(CASES[name], folder)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_one_step_on_two_ranks_equals_one_big_batch(name, tmp_path):
-    assert np.max(on_ranks(2, _named_step, name, tmp_path)) < 1e-5
+def test_two_epochs_on_two_ranks_equal_one_big_batch_per_step(name, tmp_path):
+    assert max(on_ranks(2, _named, name, tmp_path)) < 1e-5
 
 
 def _lopsided(folder):

@@ -1,7 +1,7 @@
 """Sharded models, and ranks that share their batches."""
 
 import os
-from importlib.util import find_spec
+import sys
 
 import numpy as np
 import pytest
@@ -101,10 +101,10 @@ ZERO = {"zero_optimization": {"stage": 2}, "zero_allow_untested_optimizer": True
 
 def _zero_on_cpus(folder):
     os.environ["DS_ACCELERATOR"] = "cpu"
+    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # for ninja
     return _loss_after_one_step(folder, m.llama(), deepspeed=ZERO)
 
 
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
 def test_deepspeed_on_cpu_ranks_equals_one_big_batch(tmp_path):
     for loss, expected in on_ranks(2, _zero_on_cpus, tmp_path):
         assert loss == pytest.approx(expected, rel=1e-6)
@@ -113,8 +113,6 @@ def test_deepspeed_on_cpu_ranks_equals_one_big_batch(tmp_path):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("setup", ["ddp", "fsdp", "deepspeed", "context"])
 def test_one_step_on_gpus_equals_one_big_batch(setup, tmp_path):
-    if setup == "deepspeed":
-        pytest.importorskip("deepspeed")
     fsdp = {"fsdp": True, "fsdp_config": {"version": 2}}
     options = {
         "ddp": {"dataloader_pin_memory": True},

@@ -220,7 +220,7 @@ class Terminated(m.RecordingTrainer):
     """Rank 1 alone gets SIGTERM, in the middle of a step."""
 
     def training_step(self, *args, **kwargs):
-        if (self.state.global_step, self._substep, self.args.process_index) == (2, 1, 1):
+        if (self.state.global_step, self.substep, self.args.process_index) == (2, 1, 1):
             (manager,) = [
                 c.jit_manager for c in self.callback_handler.callbacks if hasattr(c, "jit_manager")
             ]
@@ -247,7 +247,7 @@ def test_the_checkpoint_on_sigterm_resumes_exactly(tmp_path):
 
 class SavesMidStep(m.RecordingTrainer):
     def training_step(self, model, *args, **kwargs):
-        if (self.state.global_step, self._substep) == (2, 1):
+        if (self.state.global_step, self.substep) == (2, 1):
             self._save_checkpoint(model, None)
         return super().training_step(model, *args, **kwargs)
 
@@ -305,7 +305,7 @@ class Tally(m.RecordingTrainer):
     failed = False
 
     def compute_loss(self, *args, **kwargs):
-        if (self.state.global_step, self._substep, self.failed) == (2, 1, False):
+        if (self.state.global_step, self.substep, self.failed) == (2, 1, False):
             self.failed, self.seen[:] = True, [entry for entry in self.seen if entry[0] < 2]
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return super().compute_loss(*args, **kwargs)

@@ -43,14 +43,19 @@ def texts(seed):
 
 
 def _step(folder, variant, ours):
-    """One step over all rows: in our batches, or in the stock trainer's single one."""
+    """Three epochs of one step over all rows: in our batches, or in the stock trainer's single one."""
     options = {**m.ONE_SGD_STEP, "bf16": False, "max_length": 30}
+    options |= {"max_steps": 3, "learning_rate": 0.3}
     if ours:
         options |= {"max_tokens_per_batch": 400, "gradient_accumulation_steps": 2}
     else:
         options |= {"per_device_train_batch_size": 13, "per_device_eval_batch_size": 13}
-    extra = {}
-    if variant == "dpo":
+    extra, model = {}, m.llama()
+    if variant == "reward":
+        data = {"chosen": texts(1), "rejected": texts(2)}
+        kind, config = (Reward, RewardConfig) if ours else (trl.RewardTrainer, trl.RewardConfig)
+        model = m.llama(tf.LlamaForSequenceClassification, num_labels=1)
+    elif variant == "dpo":
         data = {"prompt": texts(0), "chosen": texts(1), "rejected": texts(2)}
         kind, config = (DPO, DPOConfig) if ours else (trl.DPOTrainer, trl.DPOConfig)
         extra["ref_model"] = m.llama(initializer_range=0.1)
@@ -71,7 +76,7 @@ def _step(folder, variant, ours):
         )
     data = Dataset.from_dict(data)
     trainer = kind(
-        m.llama(),
+        model,
         args=m.arguments(folder, config, **options),
         train_dataset=data,
         eval_dataset=data,
@@ -86,13 +91,17 @@ def _step(folder, variant, ours):
     trainer.train()
     trainer.evaluate()
     logs = {name: value for log in trainer.state.log_history for name, value in log.items()}
-    own = ("rewards/margins", "logps/chosen") if variant == "dpo" else ("entropy",)
+    own = {"dpo": ("rewards/margins", "logps/chosen"), "reward": ("margin",)}.get(
+        variant, ("entropy",)
+    )
     names = ["eval_loss", *own, *(f"eval_{name}" for name in own)]
     return m.weights_of(trainer.model) - before, [logs[name] for name in names]
 
 
-@pytest.mark.parametrize("variant", ["padded", "padding-free", "completion-only", "lora", "dpo"])
-def test_one_step_and_the_logs_equal_those_of_one_big_batch(variant, tmp_path):
+@pytest.mark.parametrize(
+    "variant", ["padded", "padding-free", "completion-only", "lora", "dpo", "reward"]
+)
+def test_the_weights_and_the_logs_equal_those_of_one_big_batch(variant, tmp_path):
     ((expected, expected_logs),) = on_ranks(1, _step, tmp_path, variant, False)
     assert np.abs(expected).max() > 1e-4
     for change, logs in on_ranks(2, _step, tmp_path, variant, True):

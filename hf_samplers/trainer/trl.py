@@ -8,18 +8,19 @@ import numpy as np
 class BatchCounts:
     """The size, over all ranks, of each batch that TRL has noted since it last logged."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
         self._counts: dict[str, list[float]] = {"train": [], "eval": []}
 
-    def add(self, trainer: Any, mode: str, counts: list[float]) -> None:
-        if _notes(trainer, mode) is not None:
+    def add(self, mode: str, counts: list[float]) -> None:
+        if _notes(self._trainer, mode) is not None:
             self._counts[mode] += counts
 
-    def weigh(self, trainer: Any) -> None:
+    def weigh(self) -> None:
         """Replace each list of values per batch by its weighted mean, just before TRL logs it."""
-        mode = "train" if trainer.model.training else "eval"
+        mode = "train" if self._trainer.model.training else "eval"
         counts, self._counts[mode] = self._counts[mode], []
-        for values in (_notes(trainer, mode) or {}).values():
+        for values in (_notes(self._trainer, mode) or {}).values():
             if len(values) == len(counts) and any(counts):
                 values[:] = [float(np.average(values, weights=counts))]
 

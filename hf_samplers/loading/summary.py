@@ -1,0 +1,71 @@
+"""What is said about a loader's batches before training starts."""
+
+from dataclasses import dataclass
+
+from accelerate import Accelerator
+
+from ..messages import logger
+from ..planning import advice, seeds
+from ..planning.bookmark import Place
+from ..planning.metrics import Usage, random_batches
+from ..planning.plan import Plan
+from ..planning.planner import Planner
+from ..planning.settings import Settings
+from ..planning.table import CostTable
+
+_SAMPLE_ROWS = 200_000
+
+
+@dataclass(frozen=True)
+class Summary:
+    line: str | None
+    warning: str | None = None
+
+
+def describe_layout(settings: Settings) -> str:
+    return f"ranks × accumulation: {settings.num_replicas} × {settings.accumulation_steps}"
+
+
+def log_changes(position: Place, settings: Settings, accelerator: Accelerator) -> bool:
+    """Whether a loaded position was saved under other settings. If so, say which."""
+    changes = position.saved_under.differences(settings) if position.saved_under else []
+    if changes and accelerator.is_main_process:
+        logger.info("Resuming under other settings: %s.", ", ".join(changes))
+    return bool(changes)
+
+
+def summarise(planner: Planner, plan: Plan) -> Summary:
+    if not len(plan):
+        return Summary(None)
+    table, settings, per_step = planner.table, planner.settings, planner.settings.batches_per_step
+    rows_per_step = planner.draw.copies / planner.steps
+    sample = plan.head(max(8, int(_SAMPLE_ROWS / rows_per_step)) * per_step)
+    ours = Usage.of(sample, table.lengths, settings)
+    batch_size = settings.batch_size or max(1, round(rows_per_step / per_step))
+    shuffled = seeds.generator(settings.seed, seeds.PILOT).permutation(sample.rows)
+    random = Usage.of(random_batches(shuffled, batch_size, per_step), table.lengths, settings)
+    line = (
+        f"{settings.strategy}: {planner.steps:,} steps per epoch, "
+        f"{ours.rows.sum() / ours.steps:,.1f} rows per step ({describe_layout(settings)}). "
+        f"Useful share {ours.useful_share:.1%} (random batching: {random.useful_share:.1%}), "
+        f"drift {ours.drift:.0%} (random: {random.drift:.0%})."
+    )
+    if not advice.mixes_poorly(table, settings, ours.drift):
+        return Summary(line)
+    warning = (
+        f"Drift is {ours.drift:.0%}: a step has too few batches to mix short and long rows, "
+        f"which can raise the loss. {_remedy(table, settings, batch_size)}"
+    )
+    return Summary(line, warning)
+
+
+def _remedy(table: CostTable, settings: Settings, batch_size: int) -> str:
+    balanced = advice.spelled(advice.as_arguments(advice.as_balanced(settings, batch_size)))
+    if (better := advice.better_mixed(table, settings)) is None:
+        return (
+            f"A smaller budget or batch size with more accumulation won't fit, so use {balanced}."
+        )
+    return (
+        "Keep the step's size with a smaller budget or batch size and more accumulation: "
+        f"{advice.spelled(advice.as_arguments(better))}. Or use {balanced}."
+    )

@@ -1,0 +1,178 @@
+"""A position in an epoch, and how it is saved and found again under any settings."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .plan import Plan
+from .planner import PLANNER_VERSION, PLANNERS, Planner
+from .settings import Settings
+from .state import seal, unseal
+
+AFRESH = "start the epoch afresh (ignore_data_skip=True in the training arguments)"
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A part of an epoch that ran under one set of settings."""
+
+    settings: Settings
+    batches: int  # taken, over all ranks
+    checksum: int
+
+
+@dataclass(frozen=True, eq=False)
+class Epoch:
+    """What is left of an epoch after the segments in `past`. It is planned when first asked."""
+
+    planner: Planner
+    number: int
+    past: tuple[Segment, ...] = ()
+    past_share: float = 0.0  # of the epoch's rows, those that `past` took
+    replayed: Plan | None = None
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.planner.plan(self.number) if self.replayed is None else self.replayed
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a run over a table stands."""
+
+    within: Epoch
+    done: int = 0  # batches of the plan, over all ranks
+    saved_under: Settings | None = None  # if it comes from a state
+
+    @classmethod
+    def start(cls, planner: Planner, epoch: int = 0) -> "Position":
+        return cls(Epoch(planner, epoch))
+
+    def at_epoch(self, epoch: int) -> "Position":
+        if epoch == self.epoch and not self.within.past:
+            return Position(self.within)  # which keeps the plan
+        return Position.start(self.planner, epoch)
+
+    def after(self, batches: int) -> "Position":
+        return replace(self, done=self.done + batches)
+
+    @property
+    def planner(self) -> Planner:
+        return self.within.planner
+
+    @property
+    def plan(self) -> Plan:
+        return self.within.plan
+
+    @property
+    def epoch(self) -> int:
+        return self.within.number
+
+    @property
+    def begun(self) -> bool:
+        return bool(self.done or self.within.past)
+
+    @property
+    def finished(self) -> bool:
+        return self.begun and self.done >= len(self.plan)
+
+    @property
+    def taken(self) -> int:
+        return self.done // self.planner.settings.num_replicas
+
+    @property
+    def step(self) -> int:
+        earlier = sum(part.batches // part.settings.batches_per_step for part in self.within.past)
+        return earlier + self.done // self.planner.settings.batches_per_step
+
+    @property
+    def steps_left(self) -> int:
+        return (len(self.plan) - self.done) // self.planner.settings.batches_per_step
+
+    @property
+    def share(self) -> float:
+        if self.finished:
+            return 1.0
+        past = self.within.past_share
+        return past + (1 - past) * self.done / len(self.plan)
+
+    def state_dict(self) -> dict[str, Any]:
+        current = Segment(self.planner.settings, self.done, self.plan.checksum)
+        return seal(
+            "batches",
+            {
+                "planner": PLANNER_VERSION,
+                "rows": len(self.planner.table),
+                "fingerprint": self.planner.fingerprint,
+                "epoch": self.epoch,
+                "segments": [asdict(segment) for segment in (*self.within.past, current)],
+            },
+        )
+
+
+def restore(planner: Planner, state: Any, stride: int = 1) -> Position:
+    """The saved position, for a reader that takes `stride` batches of the plan at a time."""
+    content = unseal("batches", state)
+    _check_fits(planner, content)
+    segments = [
+        Segment(Settings(**part["settings"]), part["batches"], part["checksum"])
+        for part in content["segments"]
+    ]
+    return follow(planner, content["epoch"], segments, stride)
+
+
+def _check_fits(planner: Planner, content: dict[str, Any]) -> None:
+    if content["planner"] not in PLANNERS:
+        raise ValueError(
+            f"This state comes from planner version {content['planner']}, and this "
+            f"hf_samplers has version {PLANNER_VERSION}. Upgrade hf_samplers."
+        )
+    rows = len(planner.table)
+    if content["rows"] != rows:
+        differs = f"{content['rows']} rows, and this data set has {rows}"
+    elif content["fingerprint"] != planner.fingerprint:
+        differs = "other lengths or weights, or the same rows in another order"
+    else:
+        return
+    raise ValueError(f"This state was saved for {differs}. Resume with the same data, or {AFRESH}.")
+
+
+def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -> Position:
+    """Replay `segments`, then plan the rows that they leave under the planner's own settings."""
+    past: list[Segment] = []
+    due: np.ndarray | None = None
+    all_rows = 0
+
+    def plan_under(settings: Settings) -> Plan:
+        if due is None:
+            return planner.under(settings).plan(epoch)
+        before = past[-1].settings
+        shuffled = before.strategy == "balanced" and before.shuffle
+        return planner.under(settings).plan_rest(due, epoch, len(past), shuffled)
+
+    ours, last = planner.settings, segments[-1]
+    # The same steps can be dealt to other ranks, unless one of them is half done.
+    keeps_plan = (last.settings == ours and last.batches % stride == 0) or (
+        last.settings.same_steps(ours) and last.batches % ours.batches_per_step == 0
+    )
+    for segment in segments:
+        plan = plan_under(ours if segment is last and keeps_plan else segment.settings)
+        if plan.checksum != segment.checksum:
+            raise ValueError(
+                "The plan rebuilt from this state differs from the one that ran. Resume with "
+                f"the versions of hf_samplers and torch that saved it, or {AFRESH}."
+            )
+        if segment is last and keeps_plan:
+            break
+        if segment.batches:
+            all_rows = all_rows or len(plan.rest(0))
+            due = plan.rest(segment.batches)
+            due = due if segment.batches < len(plan) else due[:0]
+            past.append(segment)
+    if not keeps_plan:
+        plan = plan_under(ours)
+    past_share = 0.0 if due is None else 1 - len(due) / all_rows
+    within = Epoch(planner, epoch, tuple(past), past_share, plan)
+    return Position(within, last.batches if keeps_plan else 0, last.settings)

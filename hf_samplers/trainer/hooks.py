@@ -1,0 +1,52 @@
+"""The private members of Trainer that we override or call, each with its reason."""
+
+import inspect
+
+import transformers
+
+SUPPORTED = "Transformers 5.17 to 5.27"
+
+# Name: its parameters, and why no public hook will do.
+PRIVATE_HOOKS = {
+    "_init_training_state": (
+        "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial",
+        "Trainer derives a resumed run's position from a constant len()",
+    ),
+    "_prepare_for_training": (
+        "max_steps train_dataloader resume_from_checkpoint",
+        "the scheduler is made there, and the model is ready only after it",
+    ),
+    "_run_epoch": (
+        "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
+        "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained "
+        "steps_trained_in_current_epoch",
+        "the rest of a resumed epoch has a length of its own",
+    ),
+    "_save_checkpoint": ("model trial", "our state must be in the folder before it is whole"),
+    "_save_rng_state": ("output_dir", "it writes each rank's last file"),
+    "_get_output_dir": ("trial", "it names the checkpoint's folder"),
+    "_get_train_sampler": ("train_dataset", "a subclass that overrides it has batches of its own"),
+    "_get_num_items_in_batch": ("batch_samples device", "an evaluation's loss asks it for a count"),
+    "_remove_unused_columns": ("dataset description", "our loaders must see the same columns"),
+    "_get_collator_with_removed_columns": ("data_collator description", "likewise"),
+}
+
+
+def check_hooks() -> None:
+    """A hook that was renamed would no longer be called, and nothing would say so."""
+    for name, (expected, _) in PRIVATE_HOOKS.items():
+        hook = getattr(transformers.Trainer, name, None)
+        if hook is None:
+            raise _unsupported(f"has no Trainer.{name}")
+        parameters = list(inspect.signature(hook).parameters.values())[1:]
+        found = " ".join(parameter.name for parameter in parameters)
+        passes_on = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+        if found != expected and not passes_on:
+            raise _unsupported(f"has changed the parameters of Trainer.{name} to ({found})")
+
+
+def _unsupported(change: str) -> RuntimeError:
+    return RuntimeError(
+        f"Transformers {transformers.__version__} {change}, which hf_samplers relies on. It "
+        f"supports {SUPPORTED}: install one of those, or upgrade hf_samplers."
+    )

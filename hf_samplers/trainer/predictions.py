@@ -1,0 +1,64 @@
+"""Bring a batch's outputs to one entry per row, and all batches' to chunks in row order."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ..loading.loader import StepLoader
+from ..loading.outputs import PADDING, each, in_row_order, take_rows
+from .measuring import PAIRS
+
+
+def by_row(value: Any, loader: StepLoader[Any]) -> Any:
+    """Give every tensor in `value` one entry per row of the loader's batch along its first axis."""
+    if isinstance(value, Mapping):
+        return {name: by_row(item, loader) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        if value and isinstance(value[0], str):
+            return list(value)
+        return tuple(by_row(item, loader) for item in value)
+    if value is None:
+        return None
+    assert loader.current is not None
+    tensor, lengths = torch.as_tensor(value).detach(), loader.batch.lengths[:, 0].tolist()
+    rows = len(lengths)
+    if tensor.ndim == 0:
+        return tensor.expand(rows)
+    if len(tensor) == rows:
+        return tensor
+    in_one_line = len(tensor) == 1 and tensor.ndim > 1 and tensor.shape[1] >= sum(lengths)
+    if in_one_line and loader.settings.cost == "sum":
+        pieces = tensor[0, : sum(lengths)].split(lengths)
+        return pad_sequence(list(pieces), batch_first=True, padding_value=PADDING)
+    if len(tensor) == 2 * rows and loader.current[0].columns == [PAIRS]:
+        return tensor.unflatten(0, (2, rows)).transpose(0, 1)
+    raise ValueError(
+        f"An output of shape {tuple(tensor.shape)} has no entry for each of {rows} rows, "
+        "so it can't be put in row order. Leave it out with ignore_keys, or reshape it in "
+        "preprocess_logits_for_metrics."
+    )
+
+
+def in_chunks(parts: list[tuple[np.ndarray, Any]], size: int) -> Iterator[Any]:
+    """The outputs of `size` rows at a time, each chunk only as wide as its own rows need."""
+    sizes = [len(ids) for ids, _ in parts]
+    owners = np.repeat(np.arange(len(parts)), sizes)
+    places = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    order = np.argsort(np.concatenate([ids for ids, _ in parts]), kind="stable")
+    for at in range(0, len(order), size):
+        chunk, pieces = order[at : at + size], []
+        for owner in np.unique(owners[chunk]):
+            (ids, outputs), rows = parts[owner], places[chunk[owners[chunk] == owner]]
+            pieces.append((ids[rows], take_rows(outputs, rows)))
+        yield each(_trimmed, in_row_order(pieces))
+
+
+def _trimmed(tensor: Any) -> Any:
+    """Without the last positions of the second axis that are padding in every row."""
+    if not torch.is_tensor(tensor) or tensor.ndim < 2:
+        return tensor
+    used = (tensor != PADDING).transpose(0, 1).flatten(1).any(dim=1).nonzero()
+    return tensor[:, : int(used[-1]) + 1].clone() if len(used) else tensor

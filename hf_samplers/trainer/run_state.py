@@ -1,0 +1,142 @@
+"""Where a run stands, how long it is, and how a checkpoint holds that."""
+
+import math
+import warnings
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+
+from ..loading.files import STATE_FILE, read_json, write_json
+from ..loading.loader import StepLoader
+from ..loading.summary import log_changes
+from ..planning.bookmark import Place
+from ..planning.state import seal, unseal
+from . import checkpoints
+from .schedule import RatePacer, Schedule
+from .stock import stock_position
+
+
+def saved_run(checkpoint: Path | None) -> dict[str, Any]:
+    """What a checkpoint of ours says about its run. Empty for any other."""
+    path = checkpoint and checkpoint / checkpoints.RUN_FILE
+    return unseal("run", read_json(path)) if path and path.exists() else {}
+
+
+class RunState:
+    """The position moves only when a step is finished, so a checkpoint never holds half of one."""
+
+    def __init__(self, args: Any, loader: StepLoader[Any]) -> None:
+        self.args, self.loader = args, loader
+        self.schedule = Schedule(Fraction(loader.steps_per_epoch or args.max_steps))
+        self._saved_rate_place: Fraction | None = None
+        self._pacer: RatePacer | None = None
+
+    @property
+    def position(self) -> Place:
+        return self.loader.position
+
+    def move_to(self, position: Place) -> None:
+        self.loader.bookmark.load(position)
+
+    def go_on_with(self, loader: StepLoader[Any]) -> None:
+        """The same rows that are still due, under other settings."""
+        loader.load_state_dict(self.loader.state_dict())
+        self.loader = loader
+
+    def start(self, checkpoint: Path | None, values: Any, may_shrink: bool) -> tuple[Any, ...]:
+        """Go to the checkpoint, and correct the `values` that Trainer derives from `len()`."""
+        epochs, per_epoch, rows, samples, step_rows, batches, _ = values
+        step = self.loader.world.agree(
+            lambda: self._restore(checkpoint) if checkpoint else 0,
+            lambda step: {"the checkpoint's step": step},
+        )
+        max_steps = self.lay_out(step)
+        if (copies := self.loader.rows_per_epoch) is not None:
+            if self.args.max_steps > 0:
+                beyond = max(0, max_steps - step - (self.position.steps_left or 0))
+                epochs = self.position.epoch + 1 + math.ceil(beyond / per_epoch)
+            self.loader.check_epochs(range(self.position.epoch + 1, epochs))
+            step_rows = max(1, round(copies / per_epoch))
+            samples = round(max_steps * copies / per_epoch)
+            if may_shrink and self.args.max_steps > 0:
+                epochs *= 2  # smaller batches can make an epoch fewer steps
+        return epochs, per_epoch, rows, samples, step_rows, batches, max_steps
+
+    def _restore(self, folder: Path) -> int:
+        """Move the loader and the schedule to the checkpoint, and return its step."""
+        state, saved, loader = (
+            read_json(folder / TRAINER_STATE_NAME),
+            saved_run(folder),
+            self.loader,
+        )
+        step = int(state["global_step"])
+        if saved:
+            per_epoch, place = Fraction(saved["steps_per_epoch"]), Fraction(saved["place"])
+            self._saved_rate_place = Fraction(saved["rate_place"])
+        else:
+            per_epoch = state["max_steps"] / Fraction(self.args.num_train_epochs or 1)
+            place = Fraction(step)
+        self.schedule = Schedule(per_epoch, step, place)
+        if self.args.ignore_data_skip:
+            loader.set_epoch(math.floor(state["epoch"] or 0))
+        elif (folder / STATE_FILE).exists():
+            loader.load_state_dict(read_json(folder / STATE_FILE))
+        elif saved:
+            raise ValueError(
+                f"{folder} is incomplete: {STATE_FILE} is missing. Resume from another."
+            )
+        else:
+            self.move_to(stock_position(loader, folder, state))
+        log_changes(self.position, loader.settings, loader.world.accelerator)
+        if self.position.finished:
+            loader.set_epoch(loader.epoch + 1)
+        return step
+
+    def lay_out(self, step: int) -> int:
+        """The run's last step as seen from `step`, with the schedule fitted to it."""
+        if self.args.max_steps > 0:
+            self.schedule = Schedule(Fraction(self.loader.steps_per_epoch or self.args.max_steps))
+            last = int(self.args.max_steps)
+        else:
+            last = step + self.loader.steps_until(self.args.num_train_epochs)
+            self.schedule = self.schedule.stretched(step, last, self.args.num_train_epochs)
+        if self._pacer is not None:
+            self._pacer.follow(self.schedule, self._pacer.place)
+        return last
+
+    @property
+    def scheduler_steps(self) -> int:
+        """The scheduler is made for the run's first length, and then paced."""
+        if self.args.max_steps > 0:
+            return int(self.args.max_steps)
+        return self.schedule.length(self.args.num_train_epochs)
+
+    def pace(self, scheduler: Any, is_ours: bool, state: Any) -> None:
+        self._pacer = RatePacer(scheduler, is_ours, state)
+        place = Fraction(self._pacer.count)
+        if state.global_step and not place:
+            warnings.warn(
+                "The checkpoint holds no optimizer or scheduler (save_only_model), so both start "
+                "anew. The rows go on exactly.",
+                stacklevel=2,
+            )
+        elif self._saved_rate_place is not None and self.args.max_steps <= 0:
+            place = self._saved_rate_place
+        self._pacer.follow(self.schedule, place)
+
+    def epochs_done(self, max_steps: int) -> float:
+        position = self.position
+        if position.share is None and not position.finished:
+            return position.epoch + position.step / max_steps
+        return position.epoch + (1.0 if position.share is None else position.share)
+
+    def save(self, folder: Path, step: int, notes: dict[str, Any]) -> None:
+        record = {
+            "steps_per_epoch": str(self.schedule.steps_per_epoch),
+            "place": str(self.schedule.at(step)),
+            "rate_place": str(self._pacer.place if self._pacer else step),
+        }
+        write_json(folder / STATE_FILE, self.loader.state_dict())
+        write_json(folder / checkpoints.RUN_FILE, seal("run", {**record, **notes}))
