@@ -11,10 +11,10 @@ from .columns import Chooser, from_shapes, not_a_length
 
 def read_column(dataset: Any, name: str) -> np.ndarray:
     """The column's lengths in the data set's order. A null is NaN."""
-    column = dataset.data.column(name)
     # shuffle, select and filter leave the table as it is, and note the rows in a mapping.
-    rows = slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()
-    return read_array(column, name, rows)
+    mapping = dataset._indices  # noqa: SLF001 (the public way copies every row's content)
+    rows = slice(None) if mapping is None else mapping.column(0).to_numpy()
+    return read_array(dataset.data.column(name), name, rows)
 
 
 def read_rows(rows: list[pa.Table], choose: Chooser) -> tuple[list[np.ndarray], list[str]]:

@@ -18,11 +18,16 @@ def read_lengths(
     """The length of each row, with shape (N,), or (N, K) for K columns.
 
     Args:
-        dataset: A `datasets.Dataset` or one of its columns, a torch data set, a list of dicts,
-            a data set with `get_source_len(i)`, or the lengths themselves.
-        columns: Columns of numbers, or of lists whose length counts; or a function from a row to
-            its length. Unset: the first there is of `length`, `input_ids`, `input_values`,
+        dataset (`datasets.Dataset`, `torch.utils.data.Dataset`, sequence or array):
+            The rows. Also a column of a `datasets.Dataset`, a list of dicts, a data set with
+            `get_source_len(i)`, or the lengths themselves.
+        columns (`str`, `list[str]` or `Callable`, *optional*):
+            Columns of numbers, or of lists whose length counts; or a function from a row to its
+            length. Defaults to the first there is of `length`, `input_ids`, `input_values`,
             `input_features` and `duration`.
+
+    Returns:
+        `np.ndarray`: int64 if every length is a whole number, else float64, in the columns' unit.
     """
     if callable(columns):
         return apply_function(dataset, columns)

@@ -73,14 +73,15 @@ def _load_tokenizer(name: str) -> Any:
 def _report(options: argparse.Namespace) -> str:
     import datasets
 
-    from .reading import length_table, open_table
+    from .files import open_rows
+    from .reading import length_table
     from .summary import make_report
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    table = open_table(options.data, options.split)
+    rows = open_rows(options.data, options.split)
     tokenizer = _load_tokenizer(options.tokenizer) if options.tokenizer else None
-    lengths, texts = length_table(table, options.columns, tokenizer, options.decimal)
+    lengths, texts = length_table(rows, options.columns, tokenizer, options.decimal)
     report = make_report(
         lengths,
         options.max_tokens,

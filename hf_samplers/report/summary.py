@@ -77,13 +77,21 @@ def make_report(
     """Compare random batching with each strategy on `data`, and suggest training arguments.
 
     Args:
-        data: Lengths, or anything that `read_lengths` reads.
-        max_tokens: The budget. Unset: the one that keeps `batch_size`'s number of steps.
-        batch_size: Rows per batch and rank today. Unset: the budget ÷ the mean length, or 8.
-        num_replicas: Data-parallel ranks.
-        accumulation_steps: Batches per rank in a step.
-        columns: As for `read_lengths`.
-        max_length: Count longer rows as cut to this length.
+        data (`datasets.Dataset`, `torch.utils.data.Dataset`, sequence or array):
+            Lengths, or anything that `read_lengths` reads.
+        max_tokens (`float`, *optional*):
+            The budget per batch and rank, padding included, in the lengths' unit. Defaults to
+            the budget that keeps `batch_size`'s number of steps.
+        batch_size (`int`, *optional*):
+            Rows per batch and rank today. Defaults to the budget ÷ the mean length, or else to 8.
+        num_replicas (`int`, *optional*, defaults to `1`):
+            Data-parallel ranks.
+        accumulation_steps (`int`, *optional*, defaults to `1`):
+            Batches per rank in a step.
+        columns (`str`, `list[str]` or `Callable`, *optional*):
+            The length columns, or a function from a row to its length, as for `read_lengths`.
+        max_length (`float`, *optional*):
+            Count longer rows as cut to this length, in the lengths' unit.
     """
     lengths, names = LengthReader.of(columns).dataset(data)
     if max_length is not None:

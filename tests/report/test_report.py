@@ -15,6 +15,7 @@ from hf_samplers import (
     make_report,
 )
 from hf_samplers.report.cli import main
+from hf_samplers.report.files import open_rows
 
 from .. import models as m
 
@@ -71,6 +72,8 @@ FILES = {
     "cp1252 [1].csv": table("Länge", "{n}").encode("cp1252"),
     "packed.csv.gz": gzip.compress(table("length", "{n}").encode()),
     "lengths.jsonl": "\ufeff" + table("", '{{"Length": {n}, "id": {row}}}\r\n').lstrip(),
+    "utf-16.jsonl": table("", '{{"Länge": {n}}}').encode("utf-16"),
+    "array.json": json.dumps([{"length": n} for n in LENGTHS], indent=2),
     "tokens.jsonl.gz": gzip.compress(
         "\n".join(json.dumps({"input_ids": [1] * n}) for n in LENGTHS).encode()
     ),
@@ -85,6 +88,24 @@ def write(path, content):
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_people_save_them(name, tmp_path, capsys):
     assert figures(capsys, write(tmp_path / name, FILES[name])) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("utf-8", "Ã©§¶±°²³¤¦"), ("utf-16", "日本語"), ("cp1252", "naïve €")]
+)
+def test_text_arrives_as_written_and_a_guessed_encoding_is_named(encoding, text, tmp_path, caplog):
+    # The first letter that tells the encoding comes after more than a megabyte.
+    texts = ["a" * 2000] * 600 + [text]
+    path = write(tmp_path / "a.csv", "\n".join(["text", *texts]).encode(encoding))
+    assert open_rows([str(path)], "train").table["text"].to_pylist() == texts
+    assert ("read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_a_bad_cell_is_named_by_its_own_file_and_line(tmp_path, capsys):
+    write(tmp_path / "a.jsonl", '{"length": 1}\n' * 5)
+    write(tmp_path / "b.jsonl", '\n{"length": 1}\n{"length": null}\n')
+    assert main(["report", str(tmp_path)]) == 1
+    assert "b.jsonl: line 3 of the column 'length'" in capsys.readouterr().err
 
 
 def test_saved_data_sets_parquet_shards_and_text(tmp_path, capsys):
@@ -118,7 +139,7 @@ def test_a_name_that_is_no_file_goes_to_the_hub(monkeypatch, capsys):
         ("a.csv", "clip length\nNaN\n5\n6\n", [], "row 1 of the column 'clip length' holds 'NaN'"),
         ("a.csv", "length\nabout five\n5\n6\n", [], "holds 'about five'"),
         ("a.csv", "length\n1 200\n2 400\n", [], "holds '1 200'"),
-        ("a.csv", "length\n5\n-6\n", [], "length -6"),
+        ("a.csv", "length\n5\n-6\n", [], "row 2 of the column 'length' holds '-6'"),
         ("a.csv", "id;length\n1;5\n2;1.234\n", [], "--decimal"),
         ("a.csv", "id,length\na,5\nb,6\nTotal,11\n", [], "totals"),
         ("a.csv", "a,b\n1,2\n", [], "--columns"),
@@ -126,7 +147,18 @@ def test_a_name_that_is_no_file_goes_to_the_hub(monkeypatch, capsys):
         ("a.csv", "length\n5\n", ["--max-tokens", "0"], "max_tokens"),
         ("a.csv", "length\n5\n", ["--plot", "missing/a.png"], "missing"),
         ("a.jsonl", '{"text": "hello", "stars": 3}', [], "--tokenizer"),
-        ("a.jsonl", '{"length": 1}\n{"length": ', [], "Can't read"),
+        ("a.jsonl", '{"length": 1}\n\n{"length": ', [], "as JSON: line 3, column 11"),
+        ("a.jsonl", '{"length": 1}\n\n{"length": "x"}', [], "a.jsonl: line 3 of the column"),
+        (
+            "a.jsonl",
+            '{"length": 1}\n\n{"length": -2}',
+            [],
+            "line 3 of the column 'length' holds -2",
+        ),
+        ("a.jsonl", '{"input_ids": [1]}\n\n{"id": 2}', [], "line 3 of the column 'input_ids'"),
+        ("a.jsonl", '{"length": 1}\n7\n', [], "line 2 is not an object"),
+        ("a.json", '[\n{"length": 1},\n{"length": }\n]', [], "line 3, column 12"),
+        ("a.jsonl", b'{"text": "\x81\xff"}', [], "Save it as UTF-8"),
         ("a.parquet", "not parquet", [], "Can't read"),
         ("a.xlsx", "PK", [], "format"),
     ],
