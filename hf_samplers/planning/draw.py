@@ -62,6 +62,11 @@ class Draw:
         return math.ceil(self.copies / self.count)
 
     @property
+    def layer_sizes(self) -> list[int]:
+        layers = self.layer_count
+        return [(self.copies + extra) // layers for extra in reversed(range(layers))]
+
+    @property
     def is_fixed(self) -> bool:
         """Whether every layer of every epoch holds the same rows."""
         return self.takes_all and self.copies % self.count == 0

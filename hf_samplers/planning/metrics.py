@@ -20,8 +20,9 @@ class Usage:
     @classmethod
     def of(cls, plan: Batches, lengths: np.ndarray, settings: Settings) -> "Usage":
         shape = (-1, settings.accumulation_steps, settings.num_replicas)
-        tokens, costs = cls.by_batch(plan, lengths, settings)
-        return cls(plan.sizes.reshape(shape), tokens.reshape(shape), costs.reshape(shape))
+        missing = (0, -len(plan) % settings.batches_per_step)  # from a short last step
+        arrays = (plan.sizes, *cls.by_batch(plan, lengths, settings))
+        return cls(*(np.pad(array, missing).reshape(shape) for array in arrays))
 
     @staticmethod
     def by_batch(

@@ -16,6 +16,7 @@ from .balanced import BalancedPlan
 from .draw import Draw
 from .plan import Batches, Plan
 from .settings import Settings
+from .steps import StepsPlan, batch_count
 from .table import CostTable
 
 # (rows, seed) → the order in which the stock Trainer shuffles that many rows.
@@ -50,12 +51,14 @@ class Planner:
         same_prices = (
             replace(self.settings, **{k: getattr(settings, k) for k in layout}) == settings
         )
-        table = self.table if same_prices else CostTable(self.table.lengths, settings)
+        table = self.table if same_prices else CostTable(self.table.source, settings)
         return Planner(table, settings, self.weights, self._stock_order)
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Stands for the lengths and the weights, whatever their data type."""
+    def fingerprint(self) -> str | None:
+        """Stands for the lengths, if known, and the weights, whatever their data type."""
+        if not self.table.has_lengths:
+            return None
         digest = hashlib.sha256(str(self.table.lengths.shape).encode())
         for array in [self.table.lengths] + ([] if self.weights is None else [self.weights]):
             for start in range(0, len(array), 1 << 16):
@@ -68,10 +71,8 @@ class Planner:
         settings, layers = self.settings, self.draw.layer_count
         if settings.agreed_steps is not None:
             return settings.agreed_steps
-        if settings.strategy == "balanced":
-            rows = (self.draw.copies + np.arange(layers)) // layers
-            spare = 0 if settings.drop_last else settings.rows_per_step - 1
-            steps = int(((rows + spare) // settings.rows_per_step).sum())
+        if settings.keeps_order:
+            steps = -(-batch_count(self.draw.layer_sizes, settings) // settings.batches_per_step)
         elif self.draw.is_fixed and settings.sort_window is None:
             steps = layers * self._everything.whole_steps()
         else:
@@ -83,6 +84,16 @@ class Planner:
                 "size, the budget or the accumulation."
             )
         return steps
+
+    @property
+    def batches(self) -> int:
+        """Batches in every epoch, over all ranks."""
+        whole = self.steps * self.settings.batches_per_step
+        return (
+            batch_count(self.draw.layer_sizes, self.settings)
+            if self.settings.keeps_order
+            else whole
+        )
 
     @cached_property
     def _everything(self) -> RowsToBatch:
@@ -125,7 +136,7 @@ class Planner:
     def plan(self, epoch: int) -> Plan:
         settings = self.settings
         steps = self.steps // self.draw.layer_count
-        if settings.strategy == "balanced":
+        if settings.keeps_order:
             self.check_epochs([epoch])
             return self.random_steps(epoch)
         if self.draw.is_fixed and settings.sort_window is None and not settings.drop_last:
@@ -177,14 +188,20 @@ class Planner:
         """Oversize rows that a resume under a higher limit would still owe."""
         return self.table.dropped if self.draw.takes_all else self.table.dropped[:0]
 
-    def random_steps(self, epoch: int) -> BalancedPlan:
+    def random_steps(self, epoch: int) -> StepsPlan:
         if self.draw.takes_all and self.settings.shuffle:
             rows = self._stock_order(len(self.table), self.settings.seed + epoch)
             if len(self.table.dropped):
                 rows = rows[~np.isin(rows, self.table.dropped)]
         else:
             rows = self.draw.rows(self._rng(seeds.DRAW, epoch))
-        return BalancedPlan.of(self.table, self.settings, self.draw.layers(rows), self._undrawn)
+        return self.in_order(self.draw.layers(rows), self._undrawn)
+
+    def in_order(self, layers: list[np.ndarray], left_out: np.ndarray) -> StepsPlan:
+        """Without lengths, a balanced plan that is replayed has its steps but not its batches."""
+        splits = self.settings.strategy == "balanced" and self.table.has_lengths
+        kind = BalancedPlan if splits else StepsPlan
+        return kind.of(self.table, self.settings, layers, left_out)
 
     def check_epochs(self, epochs: Iterable[int]) -> None:
         """Raise if a balanced step of these epochs can't be split within the limits."""
@@ -221,9 +238,9 @@ class Planner:
         if not len(rows):
             return self.nothing
         layers = _copies_apart(rows, self.draw.layer_count)
-        if settings.strategy == "balanced":
-            self._check_fit(lambda p: BalancedPlan.of(p.table, p.settings, layers, left_out).fits())
-            return BalancedPlan.of(self.table, settings, layers, left_out)
+        if settings.keeps_order:
+            self._check_fit(lambda planner: planner.in_order(layers, left_out).fits())
+            return self.in_order(layers, left_out)
         pools = [RowsToBatch(self.table, settings, layer, settings.sort_window) for layer in layers]
         return self._join([self._arrange(p, p.whole_steps(), rng) for p in pools], left_out)
 

@@ -1,5 +1,6 @@
 """A position in an epoch, and how it is saved and found again under any settings."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -85,11 +86,15 @@ class Position:
     @property
     def step(self) -> int:
         earlier = sum(part.batches // part.settings.batches_per_step for part in self.within.past)
-        return earlier + self.done // self.planner.settings.batches_per_step
+        per_step = self.planner.settings.batches_per_step
+        is_short_last = self.done % per_step > 0 and self.finished
+        return earlier + self.done // per_step + is_short_last
 
     @property
     def steps_left(self) -> int:
-        return (len(self.plan) - self.done) // self.planner.settings.batches_per_step
+        """Steps that have not begun."""
+        per_step = self.planner.settings.batches_per_step
+        return math.ceil(len(self.plan) / per_step) - math.ceil(self.done / per_step)
 
     @property
     def share(self) -> float:
@@ -129,10 +134,10 @@ def _check_fits(planner: Planner, content: dict[str, Any]) -> None:
             f"This state comes from planner version {content['planner']}, and this "
             f"hf_samplers has version {PLANNER_VERSION}. Upgrade hf_samplers."
         )
-    rows = len(planner.table)
+    rows, fingerprints = len(planner.table), (content["fingerprint"], planner.fingerprint)
     if content["rows"] != rows:
         differs = f"{content['rows']} rows, and this data set has {rows}"
-    elif content["fingerprint"] != planner.fingerprint:
+    elif None not in fingerprints and fingerprints[0] != fingerprints[1]:
         differs = "other lengths or weights, or the same rows in another order"
     else:
         return
@@ -141,6 +146,7 @@ def _check_fits(planner: Planner, content: dict[str, Any]) -> None:
 
 def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -> Position:
     """Replay `segments`, then plan the rows that they leave under the planner's own settings."""
+    ours, last = planner.settings, segments[-1]
     past: list[Segment] = []
     due: np.ndarray | None = None
     all_rows = 0
@@ -149,30 +155,52 @@ def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -
         if due is None:
             return planner.under(settings).plan(epoch)
         before = past[-1].settings
-        shuffled = before.strategy == "balanced" and before.shuffle
+        shuffled = before.keeps_order and before.shuffle
         return planner.under(settings).plan_rest(due, epoch, len(past), shuffled)
 
-    ours, last = planner.settings, segments[-1]
-    # The same steps can be dealt to other ranks, unless one of them is half done.
-    keeps_plan = (last.settings == ours and last.batches % stride == 0) or (
-        last.settings.same_steps(ours) and last.batches % ours.batches_per_step == 0
-    )
+    def position(plan: Plan, done: int) -> Position:
+        past_share = 0.0 if due is None else 1 - len(due) / all_rows
+        within = Epoch(planner, epoch, tuple(past), past_share, plan)
+        return Position(within, min(done, len(plan)), last.settings)
+
     for segment in segments:
-        plan = plan_under(ours if segment is last and keeps_plan else segment.settings)
+        if segment is last and (done := _carried_over(last, ours, stride)) is not None:
+            plan = plan_under(ours)
+            if plan.checksum == last.checksum:
+                return position(plan, done)
+        _check_lengths(planner, segment.settings.keeps_order, segment)
+        plan = plan_under(segment.settings)
         if plan.checksum != segment.checksum:
             raise ValueError(
                 "The plan rebuilt from this state differs from the one that ran. Resume with "
-                f"the versions of hf_samplers and torch that saved it, or {AFRESH}."
+                "the data, and the versions of hf_samplers and torch, that saved it (with lengths "
+                f"if it had them, and without if not), or {AFRESH}."
             )
-        if segment is last and keeps_plan:
-            break
+        per_step, finished = segment.settings.batches_per_step, segment.batches >= len(plan)
+        at_step_end = finished or segment.batches % per_step == 0
+        _check_lengths(planner, at_step_end or segment.settings.strategy == "random", segment)
         if segment.batches:
             all_rows = all_rows or len(plan.rest(0))
-            due = plan.rest(segment.batches)
-            due = due if segment.batches < len(plan) else due[:0]
-            past.append(segment)
-    if not keeps_plan:
-        plan = plan_under(ours)
-    past_share = 0.0 if due is None else 1 - len(due) / all_rows
-    within = Epoch(planner, epoch, tuple(past), past_share, plan)
-    return Position(within, last.batches if keeps_plan else 0, last.settings)
+            due = plan.rest(0)[:0] if finished else plan.rest(segment.batches)
+            # A short last step counts as a step.
+            spare = -segment.batches % per_step if finished else 0
+            past.append(replace(segment, batches=segment.batches + spare))
+    return position(plan_under(ours), 0)
+
+
+def _carried_over(last: Segment, ours: Settings, stride: int) -> int | None:
+    """How many batches of our own plan `last` stands for, if it took the same steps."""
+    if last.settings == ours and last.batches % stride == 0:
+        return last.batches
+    # The same steps can be dealt to other ranks, unless one of them is half done.
+    steps, begun = divmod(last.batches, last.settings.batches_per_step)
+    return steps * ours.batches_per_step if last.settings.same_steps(ours) and not begun else None
+
+
+def _check_lengths(planner: Planner, can_do_without: bool, segment: Segment) -> None:
+    if not (planner.table.has_lengths or can_do_without):
+        raise ValueError(
+            f"This state was saved under the {segment.settings.strategy} strategy, and the rows "
+            "that it left can't be found without the lengths. Resume with that strategy, or "
+            f"{AFRESH}."
+        )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-STRATEGIES = ("token_budget", "sortish", "balanced")
+STRATEGIES = ("token_budget", "sortish", "balanced", "random")
 MAX_ROWS = 2**31 - 1  # row numbers are 32-bit
 MAX_LENGTH = 10**15  # whole numbers up to here are exact as floats
 MAX_BATCHES_PER_STEP = 2**20
@@ -77,6 +77,8 @@ class Settings:
     repeats: float = 1.0
     # Steps in an epoch, where ranks that hold different data have agreed on them.
     agreed_steps: int | None = None
+    # Whether balanced ends an epoch as random does: with only as many rounds as the rows need.
+    stock_tail: bool = False
 
     def __post_init__(self) -> None:
         for name, value in self._checked().items():
@@ -92,6 +94,7 @@ class Settings:
             "seed": whole("seed", self.seed, least=0),
             "shuffle": flag("shuffle", self.shuffle),
             "drop_last": flag("drop_last", self.drop_last),
+            "stock_tail": flag("stock_tail", self.stock_tail),
             "length_tolerance": positive("length_tolerance", self.length_tolerance, or_zero=True),
             "pad_to_multiple_of": whole("pad_to_multiple_of", self.pad_to_multiple_of),
             "repeats": positive("repeats", self.repeats),
@@ -121,6 +124,13 @@ class Settings:
             )
         if self.strategy != "token_budget" and self.batch_size is None:
             raise ValueError(f"The {self.strategy} strategy needs a batch_size.")
+        runs_alone = self.oversize == "alone" and self.max_row_length
+        if self.strategy == "random" and (self.max_tokens or runs_alone):
+            wish = "keep a budget" if self.max_tokens else "run a long row alone"
+            raise ValueError(
+                f"The random strategy takes rows as they come, so it can't {wish}. "
+                "Choose token_budget or balanced."
+            )
         if self.batch_size and self.max_batch_size and self.max_batch_size < self.batch_size:
             raise ValueError(
                 f"max_batch_size={self.max_batch_size} is below the batch size of "
@@ -153,17 +163,35 @@ class Settings:
         return self.batch_size * self.batches_per_step
 
     @property
+    def keeps_order(self) -> bool:
+        """Whether each step simply takes the next rows, as the stock Trainer's does."""
+        return self.strategy in ("random", "balanced")
+
+    @property
+    def tail_batches(self) -> int:
+        """The last step of an epoch has a multiple of this many batches."""
+        by_rounds = self.strategy == "random" or (self.strategy == "balanced" and self.stock_tail)
+        return self.num_replicas if by_rounds else self.batches_per_step
+
+    @property
+    def tail_rows(self) -> int:
+        """The rows that fill `tail_batches`, for the strategies that have a batch size."""
+        return self.rows_per_step // self.batches_per_step * self.tail_batches
+
+    @property
     def budget(self) -> float:
         return self.max_tokens or math.inf
 
     @property
     def most_rows(self) -> int:
         """The most rows that one batch may hold."""
-        limit = self.batch_size if self.strategy == "sortish" else self.max_batch_size
+        limit = self.batch_size if self.strategy in ("sortish", "random") else self.max_batch_size
         return limit or MAX_ROWS
 
     def same_steps(self, other: "Settings") -> bool:
         """Whether both put the same rows in each step, however they spread them over ranks."""
+        if self.keeps_order and other.keeps_order:
+            return _what_fills_steps(self) == _what_fills_steps(other)
         if self.strategy == "sortish" or self.batches_per_step != other.batches_per_step:
             return self == other
         ranks, accumulation = other.num_replicas, other.accumulation_steps
@@ -175,3 +203,15 @@ class Settings:
             for name, value in vars(self).items()
             if value != getattr(other, name)
         ]
+
+
+def _what_fills_steps(settings: Settings) -> list[Any]:
+    """What decides the rows of each step, under the strategies that keep the order."""
+    names = ["rows_per_step", "seed", "shuffle", "num_samples", "replacement", "repeats"]
+    if settings.drop_last:
+        names += ["tail_rows"]
+    if settings.oversize == "drop":
+        names += ["max_tokens", "max_row_length", "length_scales"]
+    if settings.oversize == "drop" and settings.max_tokens:
+        names += ["pad_to_multiple_of", "quadratic_length"]
+    return [(name, getattr(settings, name)) for name in names]

@@ -7,11 +7,16 @@ from typing import Any
 
 
 def _read_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 added settings, whose defaults mean what format 1 did, and a null fingerprint."""
+    return content
+
+
+def _read_format_2(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
 # Each reader brings the content of one released format to today's keys.
-_READERS = {1: _read_format_1}
+_READERS = {1: _read_format_1, 2: _read_format_2}
 FORMAT = max(_READERS)
 
 

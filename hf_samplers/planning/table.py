@@ -1,23 +1,38 @@
 """The rows of a data set as the planner sees them: priced, and sorted out by the limits."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from . import cost
 from .classes import Classes, classify
-from .settings import Settings
+from .settings import MAX_ROWS, Settings, whole
+
+
+@dataclass(frozen=True)
+class UnknownLengths:
+    """Stands for the lengths of `rows` rows that nobody has measured. The random strategy's own."""
+
+    rows: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", whole("The number of rows", self.rows, most=MAX_ROWS))
 
 
 class CostTable:
     """Depends on neither the ranks nor the epoch. Raises for oversize rows if asked to."""
 
-    def __init__(self, lengths: np.ndarray, settings: Settings) -> None:
-        self.settings = settings
-        self.lengths = lengths if lengths.ndim == 2 else lengths[:, None]
-        self.widths = _without_zeros(cost.widths(self.lengths, settings))
+    def __init__(self, lengths: np.ndarray | UnknownLengths, settings: Settings) -> None:
+        self.settings, self.source = settings, lengths
+        self.has_lengths = not isinstance(lengths, UnknownLengths)
+        if isinstance(lengths, UnknownLengths):
+            self.lengths = self.widths = np.ones((lengths.rows, 1), np.int16)
+        else:
+            self.lengths = lengths if lengths.ndim == 2 else lengths[:, None]
+            self.widths = _without_zeros(cost.widths(self.lengths, settings))
         self.costs = cost.total(self.widths)
-        self.oversize = self._oversize()
+        self.oversize = self._oversize() if self.has_lengths else np.zeros(0, np.int32)
         if len(self.oversize) and settings.oversize == "error":
             raise ValueError(
                 f"{self.describe_oversize()}. Raise the limit, truncate the rows, or set oversize "

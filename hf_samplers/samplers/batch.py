@@ -15,7 +15,7 @@ from ..planning.draw import check_weights
 from ..planning.planner import Planner
 from ..planning.position import Position, restore
 from ..planning.settings import Settings, flag, whole
-from ..planning.table import CostTable
+from ..planning.table import CostTable, UnknownLengths
 from . import job, keywords
 from .rng import stock_order
 
@@ -52,7 +52,10 @@ class PlannedBatchSampler(Sampler[list[int]]):
         self._seat = job.Seat(num_replicas, rank, accumulation_steps)
         self._allow_fillers = flag("allow_fillers", allow_fillers)
         settings = self._seat.applied_to(keywords.applied(settings, options))
-        table = CostTable(_narrow(read_lengths(lengths)), settings)
+        if not isinstance(lengths, UnknownLengths):
+            lengths = _narrow(read_lengths(lengths))
+        table = CostTable(lengths, settings)
+        _check_has_lengths(table, settings)
         if weights is not None:
             weights = check_weights(weights, len(table))
         self.bookmark = Bookmark(Position.start(Planner(table, settings, weights, stock_order)))
@@ -68,6 +71,7 @@ class PlannedBatchSampler(Sampler[list[int]]):
 
     def replan(self, settings: Settings) -> None:
         if settings != self.planner.settings:
+            _check_has_lengths(self.planner.table, settings)
             was_loaded, planner = self.bookmark.is_loaded, self.planner.under(settings)
             self.bookmark = Bookmark(Position.start(planner, self.epoch))
             if was_loaded:
@@ -107,7 +111,7 @@ class PlannedBatchSampler(Sampler[list[int]]):
         if job.in_process_group():
             self._check_rank_rule()
         self._find_ranks()
-        return self.planner.steps * self.planner.settings.batches_per_step // self._stride
+        return self.planner.batches // self._stride
 
     def __iter__(self) -> Iterator[list[int]]:
         self._check_rank_rule()
@@ -182,6 +186,12 @@ class PlannedBatchSampler(Sampler[list[int]]):
                 job.Seat(ours, None, None).check(job.Seat(ranks, None, None))
             self._prepared = True
         self.set_epoch(epoch)
+
+
+def _check_has_lengths(table: CostTable, settings: Settings) -> None:
+    if not table.has_lengths and (settings.strategy != "random" or settings.max_row_length):
+        what = "max_row_length" if settings.max_row_length else f"The {settings.strategy} strategy"
+        raise ValueError(f"{what} needs the rows' lengths. Give the lengths, or a length column.")
 
 
 def _narrow(lengths: np.ndarray) -> np.ndarray:

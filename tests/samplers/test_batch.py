@@ -127,7 +127,7 @@ def _other_plan(state):
         (lambda state: {}, "not a state"),
         (lambda state: {**state, "epoch": 1}, "edited"),
         (lambda state: {k: v for k, v in state.items() if k != "segments"}, "cut or edited"),
-        (lambda state: {**state, "format": 2}, "Upgrade"),
+        (lambda state: {**state, "format": 3}, "Upgrade"),
         (_other_plan, "differs from the one that ran"),
         (
             lambda state: TokenBudgetBatchSampler(LENGTHS[1:], 100).state_dict(),
