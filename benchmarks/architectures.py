@@ -1,0 +1,188 @@
+"""The layout that each architecture gets, and how far its gradient is from the padded run's.
+
+    python benchmarks/architectures.py [model type ...]
+
+Each model has two layers of width 32 and random weights, and runs in float32 without dropout.
+The trial sees one batch, and the gradient is taken on another with longer rows.
+"""
+
+import argparse
+import copy
+import logging
+import warnings
+
+import torch
+import transformers
+from tables import print_table
+from transformers import AutoConfig
+
+from hf_samplers.padding import skip_padding
+
+VOCABULARY = 128
+# Each config takes those of these that it has.
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "max_position_embeddings": 256,
+    "num_experts_per_tok": 2,
+    "rotary_dim": 4,
+    **dict.fromkeys(["hidden_size", "embedding_size", "word_embed_proj_dim", "d_model"], 32),
+    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "intermediate_size_mlp"], 64),
+    **dict.fromkeys(["d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim", "hidden_dim"], 64),
+    **dict.fromkeys(["shared_expert_intermediate_size"], 64),
+    **dict.fromkeys(["num_hidden_layers", "num_decoder_layers", "decoder_layers"], 2),
+    **dict.fromkeys(["num_attention_heads", "decoder_attention_heads"], 4),
+    **dict.fromkeys(["num_local_experts", "num_experts", "n_routed_experts"], 4),
+    **dict.fromkeys(["head_dim", "d_kv"], 8),
+    "num_key_value_heads": 2,
+}
+WINDOW = {"sliding_window": 16}
+BALANCED = {"output_router_logits": True}
+SEQ2SEQ = {"decoder_start_token_id": 0}
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+MODELS = {
+    "CausalLM": {
+        "bloom": {},
+        "codegen": {},
+        "cohere": {},
+        "cohere2": WINDOW,
+        "deepseek_v3": {
+            **LATENT,
+            "v_head_dim": 8,
+            "num_key_value_heads": 4,
+            "n_group": 1,
+            "topk_group": 1,
+            "first_k_dense_replace": 1,
+        },
+        "falcon": {},
+        "gemma": {},
+        "gemma2": WINDOW,
+        "gemma3_text": WINDOW,
+        "glm4": {},
+        "gpt2": {},
+        "gpt_bigcode": {},
+        "gpt_neox": {},
+        "gpt_oss": WINDOW,
+        "gptj": {},
+        "granite": {},
+        "lfm2": {"layer_types": ["conv", "full_attention"]},
+        "llama": {},
+        "llama4_text": {"attention_chunk_size": 16},
+        "mamba": {},
+        "mistral": WINDOW,
+        "mixtral": BALANCED,
+        "mpt": {},
+        "olmo2": {},
+        "olmoe": BALANCED,
+        "opt": {},
+        "phi": {},
+        "phi3": {},
+        "qwen2": {},
+        "qwen2_moe": BALANCED,
+        "qwen3": {},
+        "qwen3_moe": BALANCED,
+        "qwen3_next": LINEAR_ATTENTION,
+        "smollm3": {},
+        "stablelm": {},
+        "starcoder2": {},
+    },
+    "SequenceClassification": {
+        "albert": {},
+        "bert": {},
+        "convbert": {},
+        "deberta-v2": {"relative_attention": True, "pooler_hidden_size": 32},
+        "distilbert": {},
+        "electra": {},
+        "llama": {},
+        "modernbert": {"local_attention": 16},
+        "mpnet": {},
+        "roberta": {},
+        "xlm-roberta": {},
+    },
+    "MaskedLM": {"bert": {}},
+    "TokenClassification": {"bert": {"num_labels": VOCABULARY}},
+    "QuestionAnswering": {"bert": {}},
+    "Seq2SeqLM": {
+        "bart": SEQ2SEQ,
+        "m2m_100": SEQ2SEQ,
+        "marian": {**SEQ2SEQ, "decoder_vocab_size": VOCABULARY},
+        "mt5": SEQ2SEQ,
+        "pegasus": SEQ2SEQ,
+        "switch_transformers": SEQ2SEQ,
+        "t5": SEQ2SEQ,
+    },
+}
+
+
+def build(kind: str, head: str, options: dict) -> torch.nn.Module:
+    default = AutoConfig.for_model(kind)
+    known = default.to_dict()
+    sizes = {default.attribute_map.get(name, name): size for name, size in SIZES.items()}
+    sizes = {name: size for name, size in sizes.items() if name in known}
+    still = {name: 0.0 for name in known if "drop" in name and isinstance(known[name], float)}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **sizes | still | options)
+    return getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
+
+
+def make_batch(head: str, lengths: list[int]) -> dict:
+    sizes = torch.tensor(lengths)
+    real = torch.arange(max(lengths)) < sizes[:, None]
+    ids = torch.randint(3, VOCABULARY, real.shape).where(real, 1)
+    batch = {"input_ids": ids, "attention_mask": real.long()}
+    if head == "SequenceClassification":
+        return batch | {"labels": sizes % 2}
+    if head == "QuestionAnswering":
+        return batch | {"start_positions": sizes // 3, "end_positions": sizes // 2}
+    labels = ids.where(real, -100)
+    return batch | {"labels": labels.flip(0) if head == "Seq2SeqLM" else labels}
+
+
+def gradient(model: torch.nn.Module, batch: dict) -> torch.Tensor:
+    torch.manual_seed(0)
+    model(**batch).loss.backward()
+    return torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])
+
+
+def measure(kind: str, head: str, options: dict) -> list[str]:
+    model = build(kind, head, options)
+    stock = copy.deepcopy(model)
+    verdict = skip_padding(model, make_batch(head, [5, 40, 9, 3])).verdict
+    batch = make_batch(head, [7, 100, 21, 2, 60, 12, 33, 9])
+    ours, padded = gradient(model, batch), gradient(stock, batch)
+    objection = verdict.reason if verdict.layout == "off" else verdict.reason.partition("; ")[2]
+    return [
+        type(model).__name__,
+        f"`{verdict.layout}`" + ", through the head" * verdict.through_head,
+        f"{(ours - padded).norm() / padded.norm():.0e}",
+        objection.replace("`flat` was turned down because", "Not flat:").rstrip("."),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help="model types (default: all)")
+    kinds = parser.parse_args().kinds
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    lines = [
+        measure(kind, head, options)
+        for head, models in MODELS.items()
+        for kind, options in models.items()
+        if kind in kinds or not kinds
+    ]
+    print(f"Transformers {transformers.__version__}, torch {torch.__version__}\n")
+    print_table(["Model", "Layout", "Gradient's difference", "Why not a faster one"], lines)
+
+
+if __name__ == "__main__":
+    main()
