@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -117,7 +116,6 @@ class RowMask:
         return self._masks[part, device]
 
 
-@cache
 def _eager_attention(kind: type) -> Callable[..., Any]:
     for base in kind.__mro__:
         if found := getattr(sys.modules.get(base.__module__), "eager_attention_forward", None):

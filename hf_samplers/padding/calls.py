@@ -110,8 +110,9 @@ def read_call(arguments: dict[str, Any], host: Host, targets: Tensor | None = No
     if mask is not None and mask.shape == (rows, width):
         lengths = mask_lengths(host.copy_of(mask))
     elif mask is None and SOURCE[0] in per_row:
-        known = targets is not None and targets.shape == (rows, width)
-        lengths = label_lengths(host.copy_of(targets)) if known else np.full(rows, width)
+        lengths = np.full(rows, width)
+        if targets is not None and targets.shape == (rows, width):
+            lengths = label_lengths(host.copy_of(targets))
     else:
         raise Unfit("the model is given no attention mask of rows × width")
     sources = None

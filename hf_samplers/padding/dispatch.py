@@ -56,14 +56,17 @@ class Dispatcher:
         if len(findings) != len(modules):
             raise ValueError("The verdict on skipping padding was reached for another model.")
         self.trunks = {module: Trunk(module) for module in modules}
+        self.holders = anatomy.holders_of(model) if modules else []
         self.findings = dict(zip(modules, findings, strict=True))
         self._limits = {module: Limits(finding) for module, finding in self.findings.items()}
         self._watch = Watch()
         self._patches: list[Patch] = []
 
     def attach(self, owner: object) -> None:
-        for module in anatomy.holders_of(self.model) if self.trunks else []:
-            trunk = anatomy.causal_trunk(module) if self.verdict.through_head else None
+        heads = self.verdict.heads
+        for number, module in enumerate(self.holders):
+            through = self.verdict.through_head and (heads is None or number in heads)
+            trunk = anatomy.causal_trunk(module) if through else None
             handler = partial(self._holder, module, trunk, anatomy.is_seq2seq(module))
             self._patch(module, owner, handler)
         for module, finding in self.findings.items():

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from . import anatomy
 from .calls import LABELS, Call, tensor_names
@@ -29,6 +29,16 @@ class Result:
 
     finding: Finding
     objection: str = ""
+
+
+class _NotTraining:
+    """A false `training` flag that notes whether anyone looked at it."""
+
+    asked = False
+
+    def __bool__(self) -> bool:
+        self.asked = True
+        return False
 
 
 class Examiner(Dispatcher):
@@ -68,7 +78,7 @@ class Examiner(Dispatcher):
             return None
         output = forward(**arguments)
         ranks = Ranks(trunk)
-        objection = failure(lambda: packed_labels(self.read(module, arguments)) and None)
+        objection = failure(lambda: packed_labels(self.read(module, arguments)))
         skipping = trunk in self.results and self.results[trunk].finding.layout != "off"
         if not ranks.any(objection is not None) and skipping:
             call = self.read(module, arguments)
@@ -87,7 +97,7 @@ class Examiner(Dispatcher):
         packing = call.packing
         own = int(packing.sizes[0]), packing.width, packing.total
         longest, width, total = self._probe.sizes.get(packing.width, own)
-        objections = []
+        objections: list[str] = []
         for layout in self._layouts:
             found = objection(bench.keeps_rows_apart, layout, call) if layout == "flat" else None
             found = found or objection(bench.matches_at_length, layout, call, longest, width)
@@ -113,6 +123,7 @@ class Examiner(Dispatcher):
         given = {name: labels for name in LABELS if call.options.get(name) is not None}
         call = replace(call, options=call.options | given)
         modules = set(module.modules()) - {module, *anatomy.holders_of(module)}
+        mode = _NotTraining()
         self._in_head_experiment = self.marked = True
         try:
             with (
@@ -120,16 +131,18 @@ class Examiner(Dispatcher):
                 Steady() as steady,
                 self.within(arguments=call.arguments),
             ):
+                vars(module)["training"] = mode
                 stock = forward(**call.arguments)
                 with self.within(packed=packing):
                     ours = forward(**call.arguments | packed_labels(call))
         finally:
             self._in_head_experiment = self.marked = False
+        if mode.asked:
+            raise Unfit("it may act differently in training")
         ours = padded_again(ours, packing, packing.unpack)
         if difference(real_values(ours, packing), real_values(stock, packing)) > steady.tolerance:
             raise Unfit("it changes the head's output")
-        losses: list[Tensor] = [output["loss"] for output in (ours, stock)]
         # Both come from the same hidden states, so little rounding parts them.
-        tolerance = max(steady.tolerance / 30, 4 * torch.finfo(losses[0].dtype).eps, 3e-6)
-        if not torch.allclose(*losses, rtol=tolerance, atol=0):
+        tolerance = max(steady.tolerance / 30, 4 * torch.finfo(stock["loss"].dtype).eps, 3e-6)
+        if not torch.allclose(ours["loss"], stock["loss"], rtol=tolerance, atol=0):
             raise Unfit("it changes the loss")

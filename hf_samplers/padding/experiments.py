@@ -53,7 +53,7 @@ def small(call: Call) -> Call:
     return call.resized([max(1, size) for size in (width - 1, 2 * width // 3, width // 3)], width)
 
 
-def failure(experiment: Callable[[], None]) -> str | None:
+def failure(experiment: Callable[[], object]) -> str | None:
     """Why the experiment failed, if it did."""
     try:
         experiment()

@@ -9,7 +9,7 @@ from torch import Tensor
 from .packing import Packing
 
 
-def varlen_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor] | None:
+def varlen_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., Any] | None:
     """torch's variable-length attention, where it runs."""
     if device.type != "cuda" or dtype not in (torch.float16, torch.bfloat16):
         return None

@@ -17,6 +17,7 @@ from .packing import Packing
 from .verdict import Unfit
 
 Forward = Callable[..., Any]
+_NOISE = "neftune_noise_alpha"
 
 
 class Trunk:
@@ -25,7 +26,10 @@ class Trunk:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._configs = list({id(one.config): one.config for one in configured(module)}.values())
-        self._embeddings = [one for one in module.modules() if isinstance(one, nn.Embedding)]
+        # NEFTune may be put on an embedding later, and under PEFT on a wrapper around one.
+        self._noisy = [
+            one for one in module.modules() if isinstance(one, nn.Embedding) or _NOISE in vars(one)
+        ]
         self._takes_positions = takes(module, "position_ids")
 
     def flat(self, forward: Forward, call: Call, spread: Spread) -> Any:
@@ -88,9 +92,9 @@ class Trunk:
     def _noise_scaled(self, ratio: float) -> Iterator[None]:
         """NEFTune divides its noise by the root of the width, which is `ratio` × the stock one."""
         with ExitStack() as stack:
-            for table in self._embeddings:
-                if alpha := vars(table).get("neftune_noise_alpha"):
-                    stack.enter_context(_set(table, "neftune_noise_alpha", alpha * ratio**0.5))
+            for table in self._noisy:
+                if alpha := vars(table).get(_NOISE):
+                    stack.enter_context(_set(table, _NOISE, alpha * ratio**0.5))
             yield
 
     @contextmanager

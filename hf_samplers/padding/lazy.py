@@ -55,7 +55,9 @@ class LazyPadded(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func in _COPIES and args[0].line is not None:
             return cls(func(args[0].line, **kwargs or {}), args[0].packing, args[0].marked)
         args, kwargs = tree_map_only(cls, cls.filled, (args, kwargs or {}))

@@ -18,7 +18,7 @@ NARROW = 16
 
 @dataclass(frozen=True)
 class Probe:
-    """`sizes` maps a narrowed width to the longest row, width and real tokens that it stands for."""
+    """`sizes` has, for each narrowed width, the original longest row, width and real tokens."""
 
     batch: Any
     sizes: dict[int, tuple[int, int, int]] = field(default_factory=dict)

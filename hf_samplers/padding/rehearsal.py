@@ -20,11 +20,11 @@ _COPIED_UP_TO = 2**20
 def acts_in_training(module: nn.Module) -> bool:
     """Whether to put a module in training mode, to see what only training does.
 
-    Linear layers and embeddings stay out: they act alike in both modes, and users' hooks on them
-    count training batches. Attention stays out because its kernels hide their dropout.
+    Linear layers and plain embeddings stay out: they act alike in both modes, and users' hooks on
+    them count training batches. Attention stays out because its kernels hide their dropout.
     """
-    if isinstance(module, nn.Embedding):
-        return "neftune_noise_alpha" in vars(module)
+    if type(module) is nn.Embedding:
+        return bool(vars(module)["_forward_hooks"])  # One of them may add noise.
     linear = (
         isinstance(module, nn.Linear) or hasattr(module, "in_features") or hasattr(module, "nf")
     )
@@ -109,7 +109,7 @@ class Steady(TorchFunctionMode):
             kwargs = kwargs | {"dropout_p": 0.0}
         if func in (Tensor.uniform_, Tensor.normal_):
             given = [*args[1:], *(value for name, value in kwargs.items() if name != "generator")]
-            start, scale = (*given, *(0.0, 1.0)[len(given) :])
+            start, scale = given + [0.0, 1.0][len(given) :]
             scale = scale - start if func is Tensor.uniform_ else scale
             return args[0].copy_(start + scale * _ramp(args[0]))
         result = func(*args, **kwargs)

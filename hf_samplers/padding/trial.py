@@ -113,7 +113,7 @@ class _Trial:
         self, dispatcher: Dispatcher, probe: Probe, packings: list[Packing]
     ) -> tuple[list[Tensor], float]:
         """One run of the loss, with the modules of the head as they are in training."""
-        resting = {self.model, *anatomy.holders_of(self.model)}
+        resting = {self.model, *dispatcher.holders}
         resting.update(module for trunk in dispatcher.trunks for module in trunk.modules())
         training = filter(acts_in_training, set(self.model.modules()) - resting)
         dispatcher.host = Host(probe.batch, probe.batch)
@@ -141,7 +141,8 @@ class _Trial:
     def _merge(self, examiner: Examiner) -> Verdict:
         """The verdict that holds on every rank."""
         own = [examiner.results.get(trunk) for trunk in examiner.trunks]
-        ranks = self.gather((own, list(examiner.heads.values()), examiner.inputs))
+        heads = {examiner.holders.index(head): found for head, found in examiner.heads.items()}
+        ranks = self.gather((own, heads, examiner.inputs))
         results = [_weakest(each) for each in zip(*(rank[0] for rank in ranks), strict=True)]
         layouts = {result.finding.layout for result in results} - {"off"}
         objections = list(dict.fromkeys(one.objection for one in results if one.objection))
@@ -149,8 +150,9 @@ class _Trial:
         if not layouts or forced_in_vain:
             raise Unfit("; ".join(objections) or "the loss never calls a Transformers model")
         layout = "groups" if "groups" in layouts else "flat"
-        refusals = [refusal for rank in ranks for refusal in rank[1] if refusal]
-        through_head = all(rank[1] for rank in ranks) and not refusals
+        refusals = [refusal for rank in ranks for refusal in rank[1].values() if refusal]
+        passed = [head for head in sorted(heads) if all(head in rank[1] for rank in ranks)]
+        through_head = bool(passed) and not refusals
         if refusals:
             objections.append(f"the head runs padded because {refusals[0]}")
         summary = _SUMMARIES[layout] + ", through the head and the loss" * through_head
@@ -160,6 +162,7 @@ class _Trial:
             "; ".join([f"{summary}, with the stock result", *objections]) + ".",
             tuple(result.finding for result in results),
             tuple(sorted(set().union(*(rank[2] for rank in ranks)))),
+            tuple(passed),
         )
 
 

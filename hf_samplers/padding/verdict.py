@@ -30,6 +30,8 @@ class Verdict:
             `model.modules()`. Without any, every trunk takes `layout`.
         inputs (`tuple[str, ...]`, *optional*): Names of the tensors that the model was given in
             the trial. A call with another one runs padded.
+        heads (`tuple[int, ...]`, *optional*): Which of the Transformers models around the trunks
+            `through_head` holds for. Defaults to every causal language model.
     """
 
     layout: str
@@ -37,6 +39,7 @@ class Verdict:
     reason: str = ""
     trunks: tuple[Finding, ...] = ()
     inputs: tuple[str, ...] | None = None
+    heads: tuple[int, ...] | None = None
 
     @classmethod
     def off(cls, reason: str) -> "Verdict":
@@ -49,18 +52,20 @@ class Verdict:
             **asdict(self),
             "trunks": [asdict(finding) for finding in self.trunks],
             "inputs": None if self.inputs is None else list(self.inputs),
+            "heads": None if self.heads is None else list(self.heads),
         }
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Verdict":
         """The verdict that `to_dict` gave these values for."""
-        inputs = values.get("inputs")
+        inputs, heads = values.get("inputs"), values.get("heads")
         return cls(
             values["layout"],
             values["through_head"],
             values["reason"],
             tuple(Finding(**finding) for finding in values.get("trunks", ())),
             None if inputs is None else tuple(inputs),
+            None if heads is None else tuple(heads),
         )
 
 
