@@ -11,6 +11,7 @@ from datasets import Dataset, DatasetDict, Features, concatenate_datasets
 from torch.utils.data import ConcatDataset, Subset
 
 from hf_samplers import TokenBudgetBatchSampler, read_lengths
+from hf_samplers.lengths.sources import is_quick_to_measure, real_lengths
 
 LENGTHS = [3, 9, 1, 7, 5, 2, 8]
 DATA = Dataset.from_dict(
@@ -175,6 +176,28 @@ def test_a_column_of_characters_and_padded_rows_are_pointed_out():
         read_lengths(DATA.add_column("length", [4 * n for n in LENGTHS]))
     with pytest.warns(UserWarning, match="grouping can't help.*padding=False"):
         read_lengths(Dataset.from_dict({"input_ids": [[1, 0, 0], [1, 1, 0]]}))
+
+
+@pytest.mark.parametrize("view", ["plain", "shuffle", "select", "slice", "many chunks"])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda n: [1] * n + [0] * (9 - n),
+        lambda n: [False] * (9 - n) + [True] * n,
+        lambda n: [[1] * (n - 1), [], [2, 0]],
+    ],
+)
+def test_real_lengths_count_the_mask(view, mask):
+    data = VIEWS[view](DATA.add_column("attention_mask", list(map(mask, LENGTHS))))
+    assert real_lengths(data).tolist() == list(map(len, data["input_ids"]))
+
+
+def test_only_an_untransformed_table_has_a_stored_mask_and_is_quick():
+    masked = Dataset.from_dict({"attention_mask": [[], [1, 0], []]})
+    assert real_lengths(masked).tolist() == [0, 1, 0]
+    assert [real_lengths(x) for x in (DATA, Counting(), masked.with_transform(dict))] == [None] * 3
+    slow = [name for name, view in VIEWS.items() if not is_quick_to_measure(view(DATA))]
+    assert slow == [*(name for name in VIEWS if "transform" in name), *list(VIEWS)[-2:]]
 
 
 def test_the_samplers_import_neither_transformers_nor_accelerate():

@@ -8,13 +8,38 @@ import pyarrow.compute as pc
 
 from .columns import Chooser, from_shapes, not_a_length
 
+_BATCH_ROWS = 1024
+
 
 def read_column(dataset: Any, name: str) -> np.ndarray:
     """The column's lengths in the data set's order. A null is NaN."""
-    # shuffle, select and filter leave the table as it is, and note the rows in a mapping.
+    return read_array(dataset.data.column(name), name, _order(dataset))
+
+
+def count_nonzero(dataset: Any, name: str) -> np.ndarray:
+    """How many values in each row's list are not 0, in the data set's order. A null is NaN."""
+    # A batch at a time, so that memory doesn't grow with the tokens.
+    batches = dataset.data.table.select([name]).to_batches(max_chunksize=_BATCH_ROWS)
+    counts = [_nonzero(batch.column(0)) for batch in batches]
+    return np.concatenate(counts or [np.zeros(0)])[_order(dataset)]
+
+
+def _nonzero(column: Any) -> np.ndarray:
+    column = _storage(column)
+    if not _is_list(column.type):
+        return column.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False)
+    sizes = pc.list_value_length(column).fill_null(0).to_numpy()
+    filled = sizes > 0
+    counts = np.where(column.is_null(), np.nan, 0)
+    inner = _nonzero(pc.list_flatten(column))
+    counts[filled] = np.add.reduceat(inner, (np.cumsum(sizes) - sizes)[filled], dtype=np.float64)
+    return counts
+
+
+def _order(dataset: Any) -> np.ndarray | slice:
+    """shuffle, select and filter leave the table as it is, and note the rows in a mapping."""
     mapping = dataset._indices  # noqa: SLF001 (the public way copies every row's content)
-    rows = slice(None) if mapping is None else mapping.column(0).to_numpy()
-    return read_array(dataset.data.column(name), name, rows)
+    return slice(None) if mapping is None else mapping.column(0).to_numpy()
 
 
 def read_rows(rows: list[pa.Table], choose: Chooser) -> tuple[list[np.ndarray], list[str]]:
@@ -38,8 +63,9 @@ def read_array(column: Any, name: str, rows: np.ndarray | slice = slice(None)) -
 def _storage(column: Any) -> Any:
     if not isinstance(column.type, pa.ExtensionType):
         return column
-    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
-    return pa.chunked_array([chunk.storage for chunk in chunks], column.type.storage_type)
+    if isinstance(column, pa.Array):
+        return column.storage
+    return pa.chunked_array([chunk.storage for chunk in column.chunks], column.type.storage_type)
 
 
 def _is_list(kind: Any) -> bool:

@@ -55,7 +55,8 @@ def warn_if_padded(lengths: np.ndarray, columns: Sequence[str]) -> None:
     if len(lengths) > 1 and (lengths[-1] == lengths[0]).all() and (lengths == lengths[0]).all():
         warnings.warn(
             f"Every row has length {lengths[0]} in {list(columns)}, so grouping can't help. If the "
-            "rows are already padded, tokenise with padding=False and let the collator pad.",
+            "rows are already padded, tokenise with padding=False and let the collator pad. Or use "
+            "SortishTrainer with no budget and no batching_strategy: it skips stored padding.",
             stacklevel=2,
         )
 

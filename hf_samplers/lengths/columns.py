@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 DEFAULT_COLUMNS = ("length", "input_ids", "input_values", "input_features", "duration")
+MASK = "attention_mask"
 
 # Picks the length columns from those that a data set has.
 Chooser = Callable[[Sequence[str]], list[str]]

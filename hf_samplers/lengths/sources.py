@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .checks import check_row_count, checked, warn_if_not_tokens, warn_if_padded
-from .columns import Chooser, ColumnChoice
+from .columns import MASK, Chooser, ColumnChoice
 from .rows import RowLength, measure_rows, with_progress
 
 
@@ -38,14 +38,36 @@ def read_lengths(
 
 
 def apply_function(dataset: Any, function: RowLength) -> np.ndarray:
-    return checked([function(dataset[row]) for row in with_progress(_row_count(dataset))])
+    return checked([function(dataset[row]) for row in with_progress(row_count(dataset))])
 
 
 def measure(source: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
     """Checked lengths, and the columns that they came from, if any."""
-    _row_count(source)
+    row_count(source)
     lengths, names = _measure(source, choose)
     return checked(lengths), names
+
+
+def real_lengths(dataset: Any) -> np.ndarray | None:
+    """Each row's real tokens, by its stored attention mask.
+
+    None unless `dataset` is a `datasets.Dataset` with that column. Also None under a transform,
+    whose rows may have another mask.
+    """
+    if not is_plain_table(dataset) or MASK not in dataset.column_names:
+        return None
+    from .arrow import count_nonzero
+
+    return checked(count_nonzero(dataset, MASK))
+
+
+def is_quick_to_measure(dataset: Any) -> bool:
+    """Whether any length column that `dataset` has is read through Arrow, with no row fetched."""
+    return all(map(is_plain_table, _tables(dataset)))
+
+
+def is_plain_table(dataset: Any) -> bool:
+    return is_a(dataset, "datasets", "Dataset") and dataset.format["type"] != "custom"
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
@@ -71,7 +93,7 @@ def is_stream(source: Any) -> bool:
     )
 
 
-def _row_count(source: Any) -> int:
+def row_count(source: Any) -> int:
     check_one_split(source)
     if is_stream(source):
         raise TypeError("A stream's lengths can't be read ahead. Batch it with TokenBudgetStream.")
@@ -120,13 +142,17 @@ def _is_numeric(item: Any) -> bool:
 
 
 def _is_tabular(source: Any) -> bool:
-    """Whether `source` only rearranges Arrow tables. A subclass may change the rows."""
+    return all(is_a(table, "datasets", "Dataset") for table in _tables(source))
+
+
+def _tables(source: Any) -> list[Any]:
+    """The data sets that `source` only rearranges. A subclass may change the rows."""
     data = sys.modules.get("torch.utils.data")
     if data and type(source) is data.Subset:
-        return _is_tabular(source.dataset)
+        return _tables(source.dataset)
     if data and type(source) is data.ConcatDataset:
-        return all(_is_tabular(part) for part in source.datasets)
-    return is_a(source, "datasets", "Dataset")
+        return [table for part in source.datasets for table in _tables(part)]
+    return [source]
 
 
 def _measure_one_by_one(source: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
@@ -137,7 +163,7 @@ def _measure_one_by_one(source: Any, choose: Chooser) -> tuple[np.ndarray, list[
 def _measure_table(dataset: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
     from .arrow import read_column
 
-    transformed = dataset.format["type"] == "custom"
+    transformed = not is_plain_table(dataset)
     try:
         names = choose(dataset.column_names)
     except ValueError:  # the columns are not there

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .. import __version__
 
@@ -17,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hf-samplers")
     parser.add_argument("--version", action="version", version=__version__)
-    about = "Show what each batching strategy would save on your data, and which settings to use."
+    about = "Show what SortishTrainer would save on your data, and which settings to use."
     report = parser.add_subparsers(dest="command", required=True).add_parser(
         "report", help=about, description=about
     )
@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--num-replicas", type=int, default=1, help="data-parallel ranks (default: 1)")
     add("--accumulation-steps", type=int, default=1, help="batches per rank in a step (default: 1)")
-    add("--tokenizer", help="a tokenizer's name or folder, to measure text columns")
+    add("--tokenizer", help="a tokenizer's name or folder, to measure text and chats")
     add(
         "--columns",
         nargs="+",
@@ -61,44 +61,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(name)
-    except Exception as error:
-        raise ValueError(f"Can't load the tokenizer {name!r}: {error}") from error
-
-
 def _report(options: argparse.Namespace) -> str:
     import datasets
 
     from .files import open_rows
     from .reading import length_table
     from .summary import make_report
+    from .tokens import BadRowError
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     rows = open_rows(options.data, options.split)
-    tokenizer = _load_tokenizer(options.tokenizer) if options.tokenizer else None
-    lengths, texts = length_table(rows, options.columns, tokenizer, options.decimal)
-    report = make_report(
-        lengths,
-        options.max_tokens,
-        batch_size=options.batch_size,
-        num_replicas=options.num_replicas,
-        accumulation_steps=options.accumulation_steps,
-        columns=lengths.column_names,
-        max_length=options.max_length,
-    )
-    if texts and tokenizer is not None:
-        note = f"Lengths are the tokens of {texts}" + ", joined by a line break" * (len(texts) > 1)
-        if longer := int((report.lengths > tokenizer.model_max_length).sum()):
-            note += (
-                f". {longer:,} rows exceed the tokenizer's limit; if you truncate them for "
-                f"training, pass --max-length {tokenizer.model_max_length}"
-            )
-        report.notes.insert(0, f"{note}.")
+    data, columns = length_table(rows, options.columns, bool(options.tokenizer), options.decimal)
+    try:
+        report = make_report(
+            data,
+            options.max_tokens,
+            batch_size=options.batch_size,
+            num_replicas=options.num_replicas,
+            accumulation_steps=options.accumulation_steps,
+            columns=columns,
+            max_length=options.max_length,
+            tokenizer=options.tokenizer or None,
+        )
+    except BadRowError as error:
+        raise ValueError(f"{rows.place(error.row)} {error.problem}") from error
     if options.plot:
         report.plot(options.plot)
     return json.dumps(report.to_dict(), indent=2) if options.json else str(report)

@@ -53,14 +53,27 @@ def planned(lengths: np.ndarray, settings: Settings) -> Outcome:
     return Outcome.of(first, second, lengths, settings)
 
 
-def at_random(lengths: np.ndarray, settings: Settings) -> Outcome:
-    """The stock Trainer's batches, without the rows that it repeats to fill the last step."""
+def at_random(lengths: np.ndarray, settings: Settings, stored: np.ndarray | None = None) -> Outcome:
+    """The stock Trainer's batches, without the rows that it repeats to fill the last step.
+
+    Rows that are `stored` with their padding cost that width.
+    """
     size = settings.rows_per_step // settings.batches_per_step
     first, second = (
         metrics.random_batches(stock_order(len(lengths), epoch), size, settings.batches_per_step)
         for epoch in (0, 1)
     )
-    return Outcome.of(first, second, lengths, settings)
+    outcome = Outcome.of(first, second, lengths, settings)
+    if stored is None:
+        return outcome
+    costs = Usage.of(first, stored, settings).costs
+    return replace(outcome, usage=replace(outcome.usage, costs=costs))
+
+
+def plain_swap(lengths: np.ndarray, settings: Settings) -> Outcome:
+    """The stock Trainer's steps without their padding, each dealt evenly to its batches."""
+    dealt = replace(settings, strategy="balanced", max_batch_size=settings.batch_size, cost="sum")
+    return planned(lengths, dealt)
 
 
 def budget_for_steps(lengths: np.ndarray, settings: Settings, steps: int) -> float:

@@ -13,7 +13,7 @@ _BATCHES, _STEPS, _LINE_STEPS = 8, 30, 300
 
 
 def draw(lengths: np.ndarray, columns: list[str], outcomes: dict[str, Outcome]) -> Figure:
-    figure = Figure(figsize=(13, 11), layout="constrained")
+    figure = Figure(figsize=(16, 11), layout="constrained")
     top, rest = np.ravel(figure.subfigures(2, 1, height_ratios=[1, 4], squeeze=False))
     table = lengths.reshape(len(lengths), -1)
     _histogram(top.subplots(), table, columns)
@@ -53,7 +53,9 @@ def draw_batches(axes: Any, table: np.ndarray, outcome: Outcome) -> None:
     for index in by_width[picks]:
         rows = table[outcome.plan.batch(index)]
         edges = left + np.arange(len(rows) + 1)
-        axes.stairs([rows.max(axis=0).sum()], edges[[0, -1]], fill=True, color=_PADDING)
+        if outcome.settings.cost == "padded":
+            width = usage.costs.flat[index] / len(rows)
+            axes.stairs([width], edges[[0, -1]], fill=True, color=_PADDING)
         axes.stairs(np.sort(rows.sum(axis=1))[::-1], edges, fill=True, color=_REAL)
         left = edges[-1] + gap
     axes.set(xlabel=f"the rows of {len(picks)} batches", xticks=[])

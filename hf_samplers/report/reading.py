@@ -6,12 +6,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
-from tqdm.auto import tqdm
 
-from ..lengths.columns import DEFAULT_COLUMNS
+from ..lengths.columns import DEFAULT_COLUMNS, MASK
 from ..planning.settings import MAX_LENGTH
-from . import spreadsheets
+from . import spreadsheets, tokens
 from .files import Rows
+from .measuring import first_row
 
 
 def _is_text(column: Any) -> bool:
@@ -65,20 +65,29 @@ def _choose(table: pa.Table, asked: Sequence[str] | None, tokenise: bool) -> lis
 
 
 def length_table(
-    rows: Rows, columns: Sequence[str] | None, tokenizer: Any, decimal: str | None
-) -> tuple[Dataset, list[str]]:
-    """The length columns alone, and the text columns that were tokenised to make them."""
+    rows: Rows, asked: Sequence[str] | None, tokenise: bool, decimal: str | None
+) -> tuple[Dataset, list[str] | None]:
+    """The data and the columns for `make_report`. Without columns, it picks them itself."""
     table = rows.table
-    names = _choose(table, columns, tokenizer is not None)
+    whole = Dataset(table, fingerprint="rows")  # which saves hashing the table
+    first = first_row(whole)
+    chats = [name for name, cell in first.items() if tokens.is_chat(name, cell)]
+    has_lengths = any(_find(table, name) for name in DEFAULT_COLUMNS)
+    if not asked and tokens.dialogue_columns(first) and (tokenise or not has_lengths):
+        return whole, None
+    names = _choose(table, asked, tokenise and not chats)
     texts = [name for name in names if _is_text(table[name]) and not _is_numbers(table[name])]
-    if texts and tokenizer is None and texts[0].strip().casefold() not in DEFAULT_COLUMNS:
+    if set(names) & set(chats) or (texts and tokenise):
+        return whole, names
+    if texts and texts[0].strip().casefold() not in DEFAULT_COLUMNS:
         raise ValueError(
             f"The column {texts[0]!r} holds text, not lengths. Pass --tokenizer to measure it."
         )
-    if texts and tokenizer is not None:
-        return Dataset(pa.table({"length": _token_counts(table.select(names), tokenizer)})), names
+    lists = [own.name for own in table.schema if own.type.num_fields]
+    beside = {name: table[name] for name in ("input_ids", MASK) if name in lists}
     parsed = {name: _checked(rows, name, decimal) for name in names}
-    return Dataset(pa.table(parsed), fingerprint="lengths"), []
+    data = Dataset(pa.table(beside | parsed), fingerprint="lengths")
+    return data, None if names == ["length"] and not asked else names
 
 
 def _checked(rows: Rows, name: str, decimal: str | None) -> Any:
@@ -97,14 +106,3 @@ def _checked(rows: Rows, name: str, decimal: str | None) -> Any:
             "a length. Fix or remove that row."
         )
     return column
-
-
-def _token_counts(table: pa.Table, tokenizer: Any) -> list[int]:
-    counts: list[int] = []
-    with tqdm(total=len(table), desc="Tokenising", unit="row", leave=False) as bar:
-        for batch in table.to_batches(max_chunksize=1000):
-            rows = zip(*batch.to_pydict().values(), strict=True)
-            texts = ["\n".join(str(cell) for cell in row if cell not in (None, "")) for row in rows]
-            counts += map(len, tokenizer(texts, verbose=False)["input_ids"])
-            bar.update(len(texts))
-    return counts

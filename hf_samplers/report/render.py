@@ -10,17 +10,24 @@ import numpy as np
 from ..planning.settings import Settings
 
 _LEGEND = [
+    "random: the stock Trainer. default: the plain swap. token_budget: the budget.",
     "useful share: real tokens ÷ what all ranks pay for, padding and waiting included.",
     "speed-up: an estimate from the useful share alone, not a measurement.",
     "drift: how much the mean row length varies between steps. repeat: batch-mates that meet",
     "again in the next epoch. peak: the costliest batch ÷ the budget.",
 ]
+_SWAP = """from hf_samplers import SortishTrainer, SortishTrainingArguments
+
+trainer = SortishTrainer(model, args, ...)  # in place of Trainer"""
 
 
 @dataclass(frozen=True)
-class Page:
-    parts: list[str | list[list[str]]]  # paragraphs, and tables whose first line is the header
-    code: str
+class Code:
+    text: str
+
+
+Part = str | Code | list[list[str]]  # a paragraph, code, or a table whose first line is the header
+Page = list[Part]
 
 
 def page(
@@ -60,17 +67,43 @@ def page(
         f"with a budget of {budget:,.15g} or {layout.batch_size:,} rows per batch:"
     )
     lines = "".join(f"    {name}={value!r},\n" for name, value in arguments.items())
-    parts: list[str | list[list[str]]] = [
+    return [
+        _plain_swap(figures, layout),
+        _budget(figures, budget),
         f"{len(lengths):,} rows",
         distribution,
         setting,
         strategies,
         "\n".join(_LEGEND),
         *notes,
-        f"As flags: {_flags(arguments)}",
+        "To paste, for the plain swap:",
+        Code(_SWAP),
+        f"For the suggested batches, set these too. As flags: {_flags(arguments)}",
         "Training arguments:",
+        Code(f"SortishTrainingArguments(\n{lines})"),
     ]
-    return Page(parts, f"SortishTrainingArguments(\n{lines})")
+
+
+def _plain_swap(figures: dict[str, dict[str, float]], layout: Settings) -> str:
+    before, after = (figures[name]["useful_share"] for name in ("random", "default"))
+    dealt = ". Ranks finish each step together" * (layout.num_replicas > 1)
+    return (
+        f"The plain swap: about {after / before:.1f}× as fast. Real tokens are {before:.0%} of "
+        f"what the stock Trainer pays for, and {after:.0%} with SortishTrainer in its place. It "
+        f"keeps the steps and the weights, and computes no padding{dealt}. This is an estimate, "
+        "which holds where the trial at start-up accepts your model."
+    )
+
+
+def _budget(figures: dict[str, dict[str, float]], budget: float) -> str:
+    swap, own = figures["default"], figures["token_budget"]
+    return (
+        f"What a budget of {budget:,.15g} adds: batches of even size, the costliest "
+        f"{own['peak'] * budget:,.0f} where the plain swap's is {swap['peak'] * budget:,.0f}, in "
+        f"{own['steps']:,} steps against {swap['steps']:,}. It runs at about "
+        f"{own['useful_share'] / swap['useful_share']:.2f}× the plain swap's speed, and doesn't "
+        "depend on the trial. It changes which rows make a step."
+    )
 
 
 def _flags(arguments: dict[str, Any]) -> str:
@@ -91,20 +124,26 @@ def as_text(page: Page) -> str:
             "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in table
         )
 
-    parts = [part if isinstance(part, str) else aligned(part) for part in page.parts]
-    return "\n\n".join([*parts, page.code])
+    def block(part: Part) -> str:
+        if isinstance(part, Code):
+            return part.text
+        return part if isinstance(part, str) else aligned(part)
+
+    return "\n\n".join(map(block, page))
 
 
 def as_html(page: Page) -> str:
     def line(cells: list[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    def block(part: str | list[list[str]]) -> str:
+    def block(part: Part) -> str:
+        if isinstance(part, Code):
+            return f"<pre>{escape(part.text)}</pre>"
         if isinstance(part, str):
             return f"<p>{escape(part)}</p>"
         body = "".join(line(cells, "td") for cells in part[1:])
         return f"<table>{line(part[0], 'th')}{body}</table>"
 
-    content = "".join(map(block, page.parts)) + f"<pre>{escape(page.code)}</pre>"
+    content = "".join(map(block, page))
     # The classes keep notebooks from reading dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..lengths.columns import DEFAULT_COLUMNS
-from ..lengths.reader import LengthReader
 from ..planning import advice
 from ..planning.settings import Settings, positive
 from ..planning.table import CostTable
 from . import render
-from .compare import Outcome, at_random, budget_for_steps, planned
+from .compare import Outcome, at_random, budget_for_steps, plain_swap, planned
+from .measuring import measure
+from .tokens import load_tokenizer
 
 _TRAINER_BATCH_SIZE = 8
 
@@ -31,7 +33,10 @@ class Report:
     _outcomes: dict[str, Outcome]
 
     def to_dict(self) -> dict[str, dict[str, float]]:
-        """For each strategy: `useful_share`, `drift`, `repeat`, `peak` and `steps`."""
+        """For each strategy: `useful_share`, `drift`, `repeat`, `peak` and `steps`.
+
+        `random` is the stock Trainer, and `default` is `SortishTrainer` with no options.
+        """
         return {name: outcome.figures(self.budget) for name, outcome in self._outcomes.items()}
 
     def plot(self, path: str | Path | None = None) -> Any:
@@ -73,12 +78,14 @@ def make_report(
     accumulation_steps: int = 1,
     columns: str | Sequence[str] | None = None,
     max_length: float | None = None,
+    tokenizer: Any = None,
 ) -> Report:
-    """Compare random batching with each strategy on `data`, and suggest training arguments.
+    """Estimate what the plain swap and a budget save on `data`, and suggest training arguments.
 
     Args:
         data (`datasets.Dataset`, `torch.utils.data.Dataset`, sequence or array):
-            Lengths, or anything that `read_lengths` reads.
+            Lengths, anything that `read_lengths` reads, or with a `tokenizer` rows of text or
+            chat. Rows stored with their padding are measured through their `attention_mask`.
         max_tokens (`float`, *optional*):
             The budget per batch and rank, padding included, in the lengths' unit. Defaults to
             the budget that keeps `batch_size`'s number of steps.
@@ -90,13 +97,18 @@ def make_report(
             Batches per rank in a step.
         columns (`str`, `list[str]` or `Callable`, *optional*):
             The length columns, or a function from a row to its length, as for `read_lengths`.
+            With a `tokenizer`, also the text or chat columns to join.
         max_length (`float`, *optional*):
             Count longer rows as cut to this length, in the lengths' unit.
+        tokenizer (`PreTrainedTokenizerBase`, `str` or path, *optional*):
+            A tokenizer, or its name or folder. It measures rows that have no `input_ids`:
+            `prompt` and `completion`, else `messages`, else `text`, else all text columns.
     """
-    lengths, names = LengthReader.of(columns).dataset(data)
-    if max_length is not None:
-        limit = positive("max_length", max_length)
-        lengths = np.minimum(lengths, int(limit) if limit.is_integer() else limit)
+    if isinstance(tokenizer, str | PathLike):
+        tokenizer = load_tokenizer(tokenizer)
+    limit = None if max_length is None else positive("max_length", max_length)
+    measured = measure(data, columns, tokenizer, limit)
+    lengths, names, notes = measured.real, measured.columns, list(measured.notes)
     if not lengths.any():
         raise ValueError("Every row has length 0, so there is nothing to batch. Check the column.")
     if batch_size is None and max_tokens is not None:
@@ -109,17 +121,26 @@ def make_report(
         num_replicas=num_replicas,
         accumulation_steps=accumulation_steps,
     )
-    random, notes = at_random(lengths, rows), []
+    random = at_random(lengths, rows, measured.stored if measured.is_padded else None)
     budget = (
         budget_for_steps(lengths, rows, random.usage.steps) if max_tokens is None else max_tokens
     )
     budgeted = _with_budget(lengths, rows, budget)
     outcomes = {
         "random": random,
+        "default": plain_swap(lengths, rows),
         "token_budget": planned(lengths, budgeted),
         "sortish": planned(lengths, rows),
         "balanced": planned(lengths, replace(rows, strategy="balanced")),
     }
+    if measured.is_padded:
+        notes.append(
+            "The rows are stored with their padding, and lengths are those of their attention "
+            "mask. The plain swap skips that padding as it is. The figures of a budget, sortish "
+            "and balanced hold once you tokenise with padding=False."
+        )
+    elif rows.batches_per_step == 1:
+        notes.append("balanced equals random here: a step of one batch can't be split.")
     if max_tokens is None:
         notes += [
             f"To stay nearest to the {random.usage.steps:,} steps of batch size {rows.batch_size}: "
@@ -149,8 +170,6 @@ def _suggest(lengths: np.ndarray, budgeted: Outcome) -> tuple[Settings, list[str
     """The settings to train with, and what the user should know about them."""
     settings, notes = budgeted.settings, []
     table = CostTable(lengths, settings)
-    if settings.batches_per_step == 1:
-        notes.append("balanced equals random here: a step of one batch can't be split.")
     if advice.mixes_poorly(table, settings, budgeted.usage.drift):
         batch_size = max(1, round(len(lengths) / len(budgeted.plan)))
         settings = advice.better_mixed(table, settings) or advice.as_balanced(settings, batch_size)
@@ -160,7 +179,9 @@ def _suggest(lengths: np.ndarray, budgeted: Outcome) -> tuple[Settings, list[str
             "A step has too few batches to mix short and long rows, which can raise the loss. So "
             f"the arguments below use {remedy}: {usage.steps:,} steps, useful share "
             f"{usage.useful_share:.1%}, drift {usage.drift:.0%}, and a costliest batch of "
-            f"{usage.costs.max():,.0f}."
+            f"{usage.costs.max():,.0f}. For a causal language model there is another remedy: keep "
+            f"{advice.spelled(advice.sizes(budgeted.settings))} and add batch_cost='sum'. With an "
+            "ordinary collator, the budget then counts real tokens and each batch mixes lengths."
         )
     if len(table.oversize):
         notes.append(

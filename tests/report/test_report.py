@@ -35,7 +35,7 @@ def test_the_figures_are_those_of_the_real_sampler():
     batches = list(TokenBudgetBatchSampler(LENGTHS, 240, num_replicas=2, accumulation_steps=2))
     costs = np.array([len(b) * max(LENGTHS[row] for row in b) for b in batches]).reshape(-1, 2, 2)
     own = EXPECTED["token_budget"]
-    assert list(EXPECTED) == ["random", "token_budget", "sortish", "balanced"]
+    assert list(EXPECTED) == ["random", "default", "token_budget", "sortish", "balanced"]
     assert own["useful_share"] == sum(LENGTHS) / (2 * costs.sum(axis=1).max(axis=1).sum())
     assert (own["steps"], own["peak"]) == (len(costs), costs.max() / 240)
 

@@ -1,0 +1,171 @@
+"""Chats, pairs and padded rows, and what the report says of the plain swap."""
+
+import csv
+import json
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from tokenizers.processors import TemplateProcessing
+
+from hf_samplers import make_report
+from hf_samplers.report.cli import main
+
+from .. import models as m
+
+WORDS = m.uneven(40, 1, 30)
+TEMPLATE = (
+    "[MASK] {% for tool in tools or [] %}w5 w5 w5 {% endfor %}"
+    "{% for turn in messages %}{{ 'w6' if turn.role == 'user' else 'w7 w7' }} "
+    "{{ turn.content }} [EOS] {% endfor %}"
+)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    own = m.tokenizer()
+    own.chat_template = TEMPLATE
+    own.backend_tokenizer.post_processor = TemplateProcessing(
+        single="[MASK] $A", special_tokens=[("[MASK]", 2)]
+    )
+    own.name_or_path = str(tmp_path_factory.mktemp("tokenizer"))
+    own.save_pretrained(own.name_or_path)
+    return own
+
+
+def turns(n):
+    return [{"role": "user", "content": "w3"}, {"role": "assistant", "content": "w4 " * n}]
+
+
+# A row of n words, and its other tokens: a start, the prompt, and the template's roles and ends.
+KINDS = {
+    "messages": (lambda n: {"source": "w3 w3", "prompt": "w3", "messages": turns(n)}, 7),
+    "another name": (lambda n: {"dialog": turns(n)}, 7),
+    "uneven turns": (lambda n: {"messages": [turns(n)[0] | {"name": "a"}, turns(n)[1]]}, 7),
+    "tools": (lambda n: {"messages": turns(n), "tools": '[{"type": "function"}]'}, 10),
+    "ShareGPT": (
+        lambda n: {
+            "conversations": [{"from": "human", "value": "w3"}, {"from": "gpt", "value": "w4 " * n}]
+        },
+        7,
+    ),
+    "chat pair": (lambda n: {"prompt": turns(n)[:1], "completion": turns(n)[1:]}, 7),
+    "plain pair": (lambda n: {"id": "w3", "prompt": "w3 ", "completion": "w4 " * n}, 3),
+    "text": (lambda n: {"id": "w3", "text": "w4 " * n}, 1),
+    "tokenised": (lambda n: {"id": "w3", "messages": turns(9), "input_ids": [3] * n}, 0),
+}
+
+
+def run(capsys, path, rows, *options):
+    if rows:
+        path.write_text("\n".join(map(json.dumps, rows)))
+    code = main(["report", str(path), "--json", *options])
+    out, err = capsys.readouterr()
+    return err if code else json.loads(out)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_are_measured_in_tokens(kind, tokenizer, tmp_path, capsys):
+    row, added = KINDS[kind]
+    rows, expected = list(map(row, WORDS)), [n + added for n in WORDS]
+    for data in (rows, datasets.Dataset.from_list(rows)):
+        assert make_report(data, tokenizer=tokenizer).lengths.tolist() == expected
+    printed = run(capsys, tmp_path / "a.jsonl", rows, "--tokenizer", tokenizer.name_or_path)
+    assert printed == make_report(expected).to_dict()
+
+
+@pytest.mark.parametrize("kind", ["messages", "chat pair", "plain pair"])
+def test_lengths_are_those_that_trl_trains_on(kind, tokenizer, tmp_path):
+    trl = pytest.importorskip("trl")
+    data = datasets.Dataset.from_list(list(map(KINDS[kind][0], WORDS)))
+    data = data.select_columns("messages") if kind == "messages" else data
+    args = trl.SFTConfig(tmp_path, use_cpu=True, bf16=False, report_to="none")
+    trainer = trl.SFTTrainer(m.llama(), args, train_dataset=data, processing_class=tokenizer)
+    expected = list(map(len, trainer.train_dataset["input_ids"]))
+    assert make_report(data, tokenizer=tokenizer).lengths.tolist() == expected
+
+
+def test_a_csv_file_holds_turns_as_json(tokenizer, tmp_path, capsys):
+    with open(tmp_path / "a.csv", "w", newline="") as file:
+        csv.writer(file).writerows(
+            [["id", "messages"], *([n, json.dumps(turns(n))] for n in WORDS)]
+        )
+    printed = run(capsys, tmp_path / "a.csv", None, "--tokenizer", tokenizer.name_or_path)
+    assert printed == make_report([n + 7 for n in WORDS]).to_dict()
+
+
+@pytest.mark.parametrize("kind", ["messages", "uneven turns", "chat pair", "plain pair"])
+def test_without_a_tokenizer_turns_are_never_counted(kind, tmp_path, capsys):
+    rows = [KINDS[kind][0](n) | {"score": n} for n in WORDS]
+    assert "Pass --tokenizer" in run(capsys, tmp_path / "a.jsonl", rows)
+    data = datasets.Dataset.from_list(rows)
+    sources = [(data, None), (rows, None)]
+    if "messages" in rows[0]:
+        assert "Pass --tokenizer" in run(
+            capsys, tmp_path / "a.jsonl", rows, "--columns", "messages"
+        )
+        sources += [(data, "messages"), (data["messages"], None)]
+    for source, columns in sources:
+        with pytest.raises(ValueError, match="tokenizer="):
+            make_report(source, columns=columns)
+
+
+@pytest.mark.parametrize("bad", [None, [], [{"role": "user"}], "w3"])
+def test_a_bad_chat_is_named_by_its_line(bad, tokenizer, tmp_path, capsys):
+    rows = [{"messages": turns(2)}, {"messages": bad}]
+    printed = run(capsys, tmp_path / "a.jsonl", rows, "--tokenizer", tokenizer.name_or_path)
+    assert "a.jsonl: line 2 can't be tokenised" in printed
+
+
+def test_a_chat_needs_a_template_and_one_meaning(tokenizer):
+    with pytest.raises(ValueError, match="no chat template"):
+        make_report([{"messages": turns(2)}], tokenizer=m.tokenizer())
+    rows = [{"chosen": turns(2), "rejected": turns(5)}]
+    with pytest.raises(ValueError, match="several chats.*--columns"):
+        make_report(rows, tokenizer=tokenizer)
+    assert make_report(rows, tokenizer=tokenizer, columns="rejected").lengths.tolist() == [12]
+
+
+PADDED = [{"input_ids": [3] * 64, "attention_mask": [0] * (64 - n) + [1] * n} for n in WORDS]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        list,
+        datasets.Dataset.from_list,
+        lambda rows: datasets.Dataset.from_list(rows).add_column("length", [64] * len(rows)),
+        lambda rows: datasets.Dataset.from_list(rows).with_transform(dict),
+        lambda rows: torch.utils.data.Subset(datasets.Dataset.from_list(rows), range(len(rows))),
+    ],
+)
+def test_stored_padding_is_seen_through_the_mask(view):
+    report = make_report(view(PADDED), batch_size=8)
+    assert report.lengths.tolist() == WORDS
+    assert report.to_dict()["random"]["useful_share"] == sum(WORDS) / (64 * len(WORDS))
+    assert report.to_dict()["default"]["useful_share"] == 1
+    assert "padding=False" in str(report)
+
+
+def test_the_command_sees_stored_padding_too(tmp_path, capsys):
+    printed = run(capsys, tmp_path / "a.jsonl", PADDED, "--max-length", "20")
+    assert printed["random"]["useful_share"] == np.minimum(WORDS, 20).sum() / (20 * len(WORDS))
+
+
+def test_the_plain_swap_keeps_the_steps_and_evens_out_the_ranks():
+    # One step of two batches of two rows: at best 9 + 1 beside 4 + 3.
+    own = make_report([9, 1, 4, 3], batch_size=2, num_replicas=2).to_dict()
+    assert own["default"]["useful_share"] == 17 / 20
+    own = make_report(WORDS, batch_size=3, num_replicas=2).to_dict()
+    assert [own["default"][key] for key in ("steps", "drift")] == [7, own["random"]["drift"]]
+
+
+def test_the_swap_comes_first_then_the_budget_then_the_lines_to_paste():
+    report = make_report([1, 1, 1, 9] * 50, batch_size=200)
+    first, second, *_, last = str(report).split("\n\n")
+    assert first.startswith("The plain swap: about 3.0× as fast. Real tokens are 33%")
+    assert "estimate" in first
+    assert second.startswith("What a budget")
+    assert last.startswith("SortishTrainingArguments(")
+    assert "batch_cost='sum'" in str(make_report(WORDS * 5, 120))
