@@ -1,5 +1,11 @@
+import atexit
 import os
+import shutil
+import tempfile
 
+# Measured lengths are cached there. Ranks and notebooks inherit the folder.
+os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="hf_samplers_tests_")
+atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

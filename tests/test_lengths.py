@@ -128,18 +128,16 @@ def test_rows_are_measured_once_with_a_hint_or_not_at_all(caplog):
     assert data.fetched == len(LENGTHS)
 
 
-def test_a_length_column_spares_the_transform():
-    def fail(batch):
-        raise AssertionError("a row was fetched")
+def test_a_length_column_spares_the_transform_all_but_a_few_rows():
+    def note(batch):
+        fetched.append(batch)
+        return batch
 
-    assert (
-        len(
-            list(
-                TokenBudgetBatchSampler(DATA.add_column("length", LENGTHS).with_transform(fail), 9)
-            )
-        )
-        == 5
-    )
+    fetched, data = [], concatenate_datasets([DATA.add_column("length", LENGTHS)] * 50)
+    assert read_lengths(data.with_transform(note), "length").tolist() == LENGTHS * 50
+    assert not fetched
+    assert read_lengths(data.with_transform(note)).tolist() == LENGTHS * 50
+    assert len(fetched) == 16
 
 
 def test_a_function_gives_the_length():

@@ -19,8 +19,7 @@ def check_row_count(rows: int) -> None:
         )
 
 
-def checked(values: Any) -> np.ndarray:
-    """Lengths of shape (N,) or (N, K): int64 if all are whole numbers, else float64."""
+def as_numbers(values: Any) -> np.ndarray:
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -35,6 +34,12 @@ def checked(values: Any) -> np.ndarray:
             f"Lengths must be numbers, not values like {array.ravel()[:1].tolist()}. "
             "Cast them to int or float."
         )
+    return array
+
+
+def checked(values: Any) -> np.ndarray:
+    """Lengths of shape (N,) or (N, K): int64 if all are whole numbers, else float64."""
+    array = as_numbers(values)
     if array.ndim not in (1, 2) or 0 in array.shape[1:]:
         raise ValueError(f"Lengths must have shape (rows,) or (rows, columns), not {array.shape}.")
     check_row_count(len(array))
@@ -57,17 +62,5 @@ def warn_if_padded(lengths: np.ndarray, columns: Sequence[str]) -> None:
             f"Every row has length {lengths[0]} in {list(columns)}, so grouping can't help. If the "
             "rows are already padded, tokenise with padding=False and let the collator pad. Or use "
             "SortishTrainer with no budget and no batching_strategy: it skips stored padding.",
-            stacklevel=2,
-        )
-
-
-def warn_if_not_tokens(name: str, lengths: np.ndarray, tokens: np.ndarray) -> None:
-    """A length column beside `input_ids` should count those. A few added tokens are plausible."""
-    if (lengths < tokens).any() or lengths.sum() >= 2 * tokens.sum():
-        row = int(np.argmax(np.abs(lengths - tokens)))
-        warnings.warn(
-            f"The column {name!r} doesn't count tokens: row {row} has {name}={lengths[row]:g} but "
-            f"{tokens[row]:g} input_ids. It may be stale, or count characters. Remove it, or "
-            'choose the column "input_ids" (length_columns=["input_ids"]).',
             stacklevel=2,
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from . import units
 from .checks import checked
 from .columns import Chooser, ColumnChoice
 from .rows import RowLength, measure_rows
@@ -45,12 +46,17 @@ class LengthReader:
     def rows(self, rows: list[Any]) -> Measured:
         if self.function is not None:
             return checked([self.function(row) for row in in_python(rows)]), []
+        choose = units.AlsoTokens(self.choose)
         if _in_arrow(rows):
             from .arrow import read_rows
 
-            columns, names = read_rows(rows, self.choose)
+            columns, names = read_rows(rows, choose)
         else:
-            columns, names = measure_rows(rows, self.choose)
+            columns, names = measure_rows(rows, choose)
+        if units.stands_for_tokens(self.choose, names):
+            if units.disagrees(*columns):
+                units.warn_of_stream()
+            columns, names = columns[:1], names[:1]
         return self._combined(checked(stack(columns)), names)
 
     def _combined(self, lengths: np.ndarray, names: list[str]) -> Measured:

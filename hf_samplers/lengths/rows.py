@@ -6,35 +6,51 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
-from ..messages import logger
+from .checks import as_numbers
 from .columns import Chooser, from_shapes, not_a_length
 
 RowLength = Callable[[Any], Any]
-
-
-def with_progress(rows: int) -> Iterable[int]:
-    logger.info(
-        "Measuring %d rows one by one. To avoid this, store their lengths in a 'length' column "
-        "of a datasets.Dataset.",
-        rows,
-    )
-    return tqdm(range(rows), desc="Measuring lengths", unit="row", leave=False)
+# For each column, an array whose first axis is the rows: their shapes, or a function's values.
+Shapes = dict[str, np.ndarray]
+RowReader = Callable[[Iterable[Any]], Shapes]
+BARE = ""  # stands in for a name where rows have no columns
 
 
 def measure_rows(rows: Iterable[Any], choose: Chooser) -> tuple[list[np.ndarray], list[str]]:
     """Each chosen column's lengths, and the columns' names. `rows` is read once."""
+    return as_lengths(read_shapes(choose, rows))
+
+
+def as_lengths(shapes: Shapes) -> tuple[list[np.ndarray], list[str]]:
+    lengths = [from_shapes(name or "row", column) for name, column in shapes.items()]
+    return lengths, [name for name in shapes if name != BARE]
+
+
+def read_shapes(choose: Chooser, rows: Iterable[Any]) -> Shapes:
     rows = iter(rows)
     first = next(rows)
     rows = chain([first], rows)
     if not isinstance(first, Mapping):
         # A bare sequence is the input itself, and in a tuple the input comes first.
         shapes = [_shape(row[0] if isinstance(row, tuple) else row, "row") for row in rows]
-        return [_lengths("row", shapes)], []
+        return {BARE: _as_array("row", shapes)}
     names = choose(list(first))
     table = [_shape(row.get(name), name) for row in rows for name in names]
-    return [_lengths(name, table[k :: len(names)]) for k, name in enumerate(names)], names
+    return {name: _as_array(name, table[k :: len(names)]) for k, name in enumerate(names)}
+
+
+def read_values(function: RowLength, rows: Iterable[Any]) -> Shapes:
+    return {BARE: as_numbers([function(row) for row in rows])}
+
+
+def joined(parts: list[Shapes]) -> Shapes:
+    layouts = {tuple((name, own.shape[1:]) for name, own in part.items()) for part in parts}
+    if len(layouts) > 1:
+        raise ValueError(
+            "Rows differ in their length columns or in their number of axes. Give them one layout."
+        )
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _shape(value: Any, name: str) -> Any:
@@ -58,11 +74,11 @@ def _shape(value: Any, name: str) -> Any:
     return (len(value), *np.atleast_1d(inner).tolist())
 
 
-def _lengths(name: str, shapes: list[Any]) -> np.ndarray:
+def _as_array(name: str, shapes: list[Any]) -> np.ndarray:
     try:
         array = np.array(shapes, np.float64)
     except ValueError as error:
         raise ValueError(
             f"Rows of the column {name!r} differ in their number of axes. Give them one layout."
         ) from error
-    return from_shapes(name, array.reshape(len(array), -1))
+    return array.reshape(len(array), -1)

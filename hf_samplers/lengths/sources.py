@@ -2,20 +2,25 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from .checks import check_row_count, checked, warn_if_not_tokens, warn_if_padded
+from . import units
+from .checks import check_row_count, checked, warn_if_padded
 from .columns import MASK, Chooser, ColumnChoice
-from .rows import RowLength, measure_rows, with_progress
+from .rows import BARE, RowLength, as_lengths, read_shapes, read_values
+from .units import LENGTH, TOKENS
 
 
 def read_lengths(
     dataset: Any, columns: str | Sequence[str] | RowLength | None = None
 ) -> np.ndarray:
     """The length of each row, with shape (N,), or (N, K) for K columns.
+
+    Rows that are made on the fly are measured once, and cached in Datasets' cache folder.
 
     Args:
         dataset (`datasets.Dataset`, `torch.utils.data.Dataset`, sequence or array):
@@ -38,7 +43,10 @@ def read_lengths(
 
 
 def apply_function(dataset: Any, function: RowLength) -> np.ndarray:
-    return checked([function(dataset[row]) for row in with_progress(row_count(dataset))])
+    from .fetching import fetch_all
+
+    row_count(dataset)
+    return checked(fetch_all(dataset, partial(read_values, function))[BARE])
 
 
 def measure(source: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
@@ -156,8 +164,19 @@ def _tables(source: Any) -> list[Any]:
 
 
 def _measure_one_by_one(source: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
-    columns, names = measure_rows((source[row] for row in with_progress(len(source))), choose)
-    return stack(columns), names
+    from .fetching import fetch_all
+
+    read = partial(read_shapes, units.AlsoTokens(choose))
+    # A list's rows are there already, and are measured sooner than they are fingerprinted.
+    shapes = read(source) if type(source) in (list, tuple) else fetch_all(source, read)
+    columns, names = as_lengths(shapes)
+    if not units.stands_for_tokens(choose, names):
+        return stack(columns), names
+    lengths, tokens = columns
+    if units.disagrees(lengths, tokens) and not units.bounds_random_rows(source, lengths):
+        units.warn_of_switch(lengths, tokens)
+        return tokens, [TOKENS]
+    return lengths, [LENGTH]
 
 
 def _measure_table(dataset: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
@@ -174,16 +193,23 @@ def _measure_table(dataset: Any, choose: Chooser) -> tuple[np.ndarray, list[str]
     are_lists = [dataset.data.schema.field(name).type.num_fields > 0 for name in names]
     if transformed and any(are_lists) and _transform_changes(dataset, names, columns):
         return _measure_one_by_one(dataset, choose)
-    if names == ["length"] and "input_ids" in dataset.column_names and not transformed:
-        warn_if_not_tokens("length", columns[0], read_column(dataset, "input_ids"))
+    if transformed and names == [LENGTH] and units.transform_disagrees(dataset, choose, columns[0]):
+        return _measure_one_by_one(dataset, ColumnChoice(TOKENS))
+    if not transformed and units.stands_for_tokens(choose, dataset.column_names):
+        tokens = read_column(dataset, TOKENS)
+        if units.disagrees(columns[0], tokens):
+            units.warn_of_switch(columns[0], tokens)
+            return tokens, [TOKENS]
     return stack(columns), names
 
 
 def _transform_changes(dataset: Any, names: list[str], columns: list[np.ndarray]) -> bool:
     """Try the transform on the longest and the shortest rows, where it would cut or pad."""
+    from .fetching import fetch_lengths
+
     rows = [int(pick(column)) for column in columns for pick in (np.argmax, np.argmin)]
     try:
-        seen, _ = measure_rows((dataset[row] for row in rows), ColumnChoice(names))
+        seen = fetch_lengths(dataset, names, rows)
     except ValueError:  # the columns are not there
         return True
     return any((now != stored[rows]).any() for now, stored in zip(seen, columns, strict=True))
