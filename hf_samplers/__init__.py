@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .compat.resumable import RandomSampler, SequentialSampler
     from .lengths import read_lengths
     from .loading.prepare import prepare_loader
+    from .padding import skip_padding
     from .report.summary import make_report
     from .samplers.batch import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
     from .samplers.stream import TokenBudgetStream
@@ -52,12 +53,14 @@ __all__ = [
     "make_report",
     "prepare_loader",
     "read_lengths",
+    "skip_padding",
 ]
 
 # Names load on first use, so that a sampler's user never waits for Transformers to import.
 _MODULES = {
     "read_lengths": ".lengths",
     "prepare_loader": ".loading.prepare",
+    "skip_padding": ".padding",
     "make_report": ".report.summary",
     "BalancedBatchSampler": ".samplers.batch",
     "SortishBatchSampler": ".samplers.batch",

@@ -141,7 +141,17 @@ class Rows(Base):
 def build(closed={closure}):
     return Rows([{data}, lambda: closed])
 """
-EDITS = "constant helper attribute property default code closure data settings".split()
+EDITS = [
+    "constant",
+    "helper",
+    "attribute",
+    "property",
+    "default",
+    "code",
+    "closure",
+    "data",
+    "settings",
+]
 
 
 @pytest.mark.parametrize("edit", [*EDITS, None])

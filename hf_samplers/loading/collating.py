@@ -14,8 +14,16 @@ from ..lengths.sources import is_a
 from ..planning import cost
 from ..planning.settings import Settings
 from .step import Step
+from .units import tensor_in
 
 Collator = Callable[[list[Any]], Any]
+
+_WIDER = (
+    "The length column may be stale, the collator may pad to a fixed length or to a multiple that "
+    "it doesn't declare as pad_to_multiple_of, or rows grew after they were measured, as under a "
+    "random transform. Make the lengths count the most that the model receives."
+)
+_MORE_ROWS = "It adds rows. If it makes k of each, set length_scales=[k]."
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,10 @@ class BatchLayout:
 
 def on_global_generators(collator: Collator) -> Collator:
     """A masking collator with a seed keeps a generator that no checkpoint saves: take it away."""
+    if hasattr(collator, "data_collator"):  # Trainer's wrapper, which removes columns
+        wrapper: Any = copy.copy(collator)
+        wrapper.data_collator = on_global_generators(wrapper.data_collator)
+        return wrapper
     if getattr(collator, "seed", None) is None or not hasattr(collator, "create_rng"):
         return collator
     unseeded: Any = copy.copy(collator)
@@ -62,11 +74,15 @@ class ShapeWatch:
 
     def __init__(self) -> None:
         self._warned = False
+        self.skips_padding = False  # whether memory follows the real tokens
 
     def broken_budget(self, step: Step, settings: Settings) -> str | None:
         """The error, if a batch exceeds the budget. One that is only larger warns, once."""
+        if settings.strategy == "random" or settings.stock_tail:
+            return None  # these plan no size
         for batch in step.batches:
-            found = _larger_than_planned(batch.inputs, batch.lengths, step.columns, settings)
+            inputs = _real_tokens(batch.inputs) if self._counts_real(settings) else batch.inputs
+            found = _larger_than_planned(inputs, batch.lengths, step.columns, settings)
             if found is None:
                 continue
             message, broke_budget = found
@@ -76,6 +92,15 @@ class ShapeWatch:
                 self._warned = True
                 warnings.warn(message, stacklevel=3)
         return None
+
+    def _counts_real(self, settings: Settings) -> bool:
+        return self.skips_padding and settings.cost == "sum"
+
+
+def _real_tokens(inputs: Any) -> Any:
+    """The batch as a model that skips its padding sees it: one line."""
+    mask = tensor_in(inputs, "attention_mask")
+    return inputs if mask is None else {"input_ids": mask[mask != 0][None]}
 
 
 def _larger_than_planned(
@@ -106,9 +131,8 @@ def _larger_than_planned(
         excess = tensor.numel() - math.prod(planned)
         if excess <= 0:
             continue
-        if tensor[0].numel() <= planned[1]:
-            if settings.cost != "sum" or len(tensor) != len(column):
-                continue
+        fits_width = tensor[0].numel() <= planned[1]
+        if fits_width and settings.cost == "sum" and len(tensor) == len(column):
             # No error, since some models strip the padding themselves.
             return (
                 f'The collator pads {key} to shape {tuple(tensor.shape)}, but the cost "sum" '
@@ -119,12 +143,11 @@ def _larger_than_planned(
         (price,), _ = cost.batch_costs(
             cost.widths(lengths, settings), np.array([0, len(lengths)]), settings.cost
         )
-        message = (
-            f"The collator returned {key} of shape {tuple(tensor.shape)}, where the lengths "
-            f"predicted {planned}. The length column may be stale, the collator may pad to a "
-            "fixed length or to a multiple that it doesn't declare as pad_to_multiple_of, or "
-            "rows grew after they were measured, as under a random transform. Make the lengths "
-            "count the most that the model receives."
-        )
-        return message, bool(price <= settings.budget < price + excess * scales[k] / unit)
+        broke_budget = bool(price <= settings.budget < price + excess * scales[k] / unit)
+        found = f"The collator returned {key} of shape {tuple(tensor.shape)}, where the lengths "
+        found += f"predicted {planned}."
+        if not fits_width:
+            return f"{found} {_WIDER}", broke_budget
+        if settings.max_tokens and scales[k] * len(column) < len(tensor):
+            return f"{found} {_MORE_ROWS}", price * len(tensor) / len(column) > settings.budget
     return None

@@ -16,10 +16,11 @@ from ..planning.bookmark import Bookmark, Place
 from ..planning.settings import Settings
 from .collating import ShapeWatch
 from .outputs import in_row_order, row_count, take_rows
+from .sample import Sample
 from .step import Batch, Step
 from .summary import Summary
 from .weighing import LoopWeighter, LossUnit
-from .world import World
+from .world import World, check_epochs
 
 P = TypeVar("P", bound=Place)
 
@@ -44,6 +45,8 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
 
     own_data = False  # whether the ranks hold different rows, and so save different states
     remembers_rows = True  # of a pass, for gather_in_order
+    on_all_ranks = False  # whether every rank goes through each pass, so that they can compare
+    evens_out = False  # whether an epoch's last batches are filled up, as Accelerate's are
 
     def __init__(self, world: World, dataset: Any, loss_unit: LossUnit = "auto", **kwargs: Any):
         if not kwargs.get("in_order", True):
@@ -56,8 +59,8 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
         self.world, self.shapes = world, ShapeWatch()
         self.current: tuple[Step, int] | None = None  # the running step, and a batch's place in it
         self.on_next_pass: list[Any] = []  # functions to call once
-        self._weighter = LoopWeighter(world, loss_unit)
-        self._received: list[np.ndarray] = []  # row numbers of this pass's batches
+        self._weighter = LoopWeighter(world, loss_unit, self.sample)
+        self._received: list[tuple[np.ndarray, int]] = []  # this pass's row numbers and sizes
 
     @property
     @abstractmethod
@@ -85,6 +88,10 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
     def summary(self) -> Summary: ...
 
     @abstractmethod
+    def sample(self) -> Sample | None:
+        """The same few rows on every rank. A stream has none before its first step."""
+
+    @abstractmethod
     def detached(self) -> "StepLoader[P]":
         """A loader of the same batches, with a position of its own."""
 
@@ -95,6 +102,23 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
     @property
     def rows_per_epoch(self) -> int | None:
         return None
+
+    @property
+    def batches_left(self) -> int | None:
+        """In this epoch, for each rank."""
+        return None
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.settings.strategy != "random"
+
+    @property
+    def keeps_row_order(self) -> bool:
+        """Whether the ranks' batches, joined in turn, are the data set in its own order."""
+        return self.settings.strategy == "random" and not self.settings.shuffle
+
+    def deal(self, cost: str | None) -> None:
+        """Share the stock steps' rows out by this cost, if the lengths are known. None: don't."""
 
     def steps_until(self, epochs: float) -> int:
         """From the present position until that many epochs are done."""
@@ -177,8 +201,11 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
                     self.current, self.end_of_dataloader = (step, index), batch.after.finished
                     self.bookmark.move(start, batch.after)  # type: ignore[arg-type]
                     if self.remembers_rows:
-                        self._received.append(batch.ids)
+                        self._received.append((batch.ids, len(batch.lengths)))
                     yield self.on_device(batch.inputs)
+                    # Not before the first batch, which one rank may take alone to look at.
+                    if self.on_all_ranks and batch.after.taken == start.taken + 1:
+                        check_epochs(self.world.gather_numbers(start.epoch)[:, 0])
             self.set_epoch(start.epoch + 1)
         finally:
             self.current = None
@@ -193,6 +220,12 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
     def batch(self) -> Batch:
         step, index = self._running("batch")
         return step.batches[index]
+
+    @property
+    def row_ids(self) -> list[int]:
+        """The current batch's rows, by their numbers in the data set. A filler has none."""
+        step, index = self._running("row_ids")
+        return step.batches[index].ids.tolist()
 
     def weigh(self, loss: torch.Tensor, loss_unit: LossUnit | None = None) -> torch.Tensor:
         """Scale the current batch's loss for `accelerator.backward`, on every rank.
@@ -220,7 +253,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
         """
         if not self.remembers_rows:
             raise ValueError("gather_in_order needs a stream that was made with shuffle=False.")
-        sizes = [max(1, len(ids)) for ids in self._received]
+        sizes = [size for _, size in self._received]
         if not (isinstance(outputs, list) and list(map(row_count, outputs)) == sizes):
             if row_count(outputs) != sum(sizes) or (self.current and not self.position.finished):
                 raise ValueError(
@@ -233,5 +266,5 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
                 take_rows(outputs, slice(end - n, end)) for end, n in zip(ends, sizes, strict=True)
             ]
         pairs = zip(self._received, outputs, strict=True)
-        ours = [(ids, take_rows(part, slice(None))) for ids, part in pairs if len(ids)]
+        ours = [(ids, take_rows(part, slice(len(ids)))) for (ids, _), part in pairs if len(ids)]
         return in_row_order([part for parts in self.world.gather(ours) for part in parts])

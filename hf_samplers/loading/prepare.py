@@ -22,7 +22,7 @@ from .streams import StreamLoader
 from .summary import log_changes
 from .tables import TableLoader
 from .weighing import LossUnit
-from .world import World, check_setup
+from .world import World, check_launch, objection
 
 _loaders_made: WeakKeyDictionary[Accelerator, int] = WeakKeyDictionary()
 
@@ -49,7 +49,9 @@ def prepare_loader(
             to that count.
         **dataloader_kwargs: For `DataLoader`: `collate_fn`, `num_workers` and so on.
     """
-    check_setup(accelerator)
+    check_launch(accelerator)
+    if reason := objection(accelerator):
+        raise ValueError(reason)
     world, options = World.of(accelerator), {**dataloader_kwargs, "loss_unit": loss_unit}
     loader = world.agree(
         lambda: _build(world, dataset, batch_sampler, options), lambda loader: loader.facts()
@@ -59,12 +61,22 @@ def prepare_loader(
         plugin = accelerator.state.deepspeed_plugin
         if plugin.is_auto("train_micro_batch_size_per_gpu"):
             plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1
+    loader.on_all_ranks = True
     _register(accelerator, loader)
     return loader
 
 
+def _accumulation(accelerator: Accelerator) -> int:
+    """A DeepSpeed config's wins, though Accelerate takes it up only when the model is prepared."""
+    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        steps = accelerator.state.deepspeed_plugin.get_value("gradient_accumulation_steps")
+        if isinstance(steps, int):
+            return steps
+    return int(accelerator.gradient_accumulation_steps)
+
+
 def _build(world: World, dataset: Any, sampler: Any, kwargs: dict[str, Any]) -> StepLoader[Any]:
-    seat = world.seat(world.accelerator.gradient_accumulation_steps)
+    seat = world.seat(_accumulation(world.accelerator))
     layout = BatchLayout.of(kwargs.get("collate_fn"))
     if isinstance(sampler, PlannedBatchSampler) and not is_stream(dataset):
         in_tokens = sampler.planner.table.lengths.dtype.kind == "i"
@@ -115,7 +127,7 @@ def _register(accelerator: Accelerator, loader: StepLoader[Any]) -> None:
         if path.exists():
             loader.load_state_dict(read_json(path))
             loader.on_next_pass.clear()
-            if log_changes(loader.position, loader.settings, accelerator) and trains:
+            if log_changes(loader.position.saved_under, loader.settings, accelerator) and trains:
                 # Accelerate loads the schedulers after this hook.
                 loader.on_next_pass.append(partial(realign, accelerator, *_moved(loader)))
         elif trains:

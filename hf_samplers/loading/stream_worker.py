@@ -1,5 +1,6 @@
 """What runs in each worker of a stream's loader: read windows, and collate whole steps."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ..samplers.stream import TokenBudgetStream
 from ..samplers.stream_reader import ReaderPosition, Window
 from ..samplers.stream_source import StreamPart, from_datasets
 from .collating import Collator
+from .sample import SAMPLE_ROWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class Notes:
     lengths: list[np.ndarray]
     columns: list[str]
     filler: tuple[Any, np.ndarray]  # a short row and its lengths, for ranks that have run dry
+    sample: list[Any]  # some rows, with a reader's first step
 
 
 class CollatedStep(NamedTuple):
@@ -52,17 +55,24 @@ class StepReader(IterableDataset[CollatedStep | None]):
         size = self.stream.settings.accumulation_steps
         # Readers of the same rows must draw alike, or a source that shuffles would overlap.
         path = (self.epoch, part.group, worker if from_datasets(part.dataset) else 0)
+        wanted = SAMPLE_ROWS
         for window in _apart(windows, seeds.derive(self.stream.settings.seed, seeds.DRAW, *path)):
             done = window.mark.done
             for end in range(done - done % size + size, len(window.plan) + 1, size):
-                yield self._step(part, worker, window, range(max(done, end - size), end))
+                indices = range(max(done, end - size), end)
+                yield self._step(part, worker, window, indices, wanted)
+                wanted = 0
 
-    def _step(self, part: StreamPart, worker: int, window: Window, indices: range) -> CollatedStep:
+    def _step(
+        self, part: StreamPart, worker: int, window: Window, indices: range, sampled: int
+    ) -> CollatedStep:
         settings, table = self.stream.settings, window.table
         path = (self.epoch * settings.shuffle, self.rank, worker, window.mark.start)
         # Row numbers sort by reader first, and then by place in the source.
         first_id = ((part.group * len(self.marks) + worker) << 40) + part.offset
         inputs, ids, lengths = [], [], []
+        # Copies, since the collator may change the rows.
+        sample = list(map(copy.copy, window.take(table.kept[:sampled].tolist()))) if sampled else []
         for index in indices:
             rows = window.plan.batch(index).astype(np.int64)
             filled = rows.tolist() or [table.filler]
@@ -72,7 +82,9 @@ class StepReader(IterableDataset[CollatedStep | None]):
             lengths.append(table.lengths[filled])
         mark = replace(window.mark, done=indices.start)
         filler = (window.take([table.filler])[0], table.lengths[[table.filler]])
-        return CollatedStep(inputs, Notes(worker, mark, ids, lengths, window.columns, filler))
+        return CollatedStep(
+            inputs, Notes(worker, mark, ids, lengths, window.columns, filler, sample)
+        )
 
 
 def _apart(windows: Iterator[Window], seed: int) -> Iterator[Window]:

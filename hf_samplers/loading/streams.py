@@ -15,10 +15,11 @@ from ..samplers.stream_reader import ReaderPosition
 from ..samplers.stream_source import from_datasets, shard_count, shuffle_seeds
 from .collating import on_global_generators
 from .loader import StepLoader
+from .sample import Sample
 from .step import Batch, Step
 from .stream_worker import CollatedStep, StepReader
 from .summary import Summary, describe_layout
-from .world import World, raise_from_any
+from .world import Failure, World, raise_from_any
 
 
 class _News(NamedTuple):
@@ -71,6 +72,7 @@ class StreamPosition:
 
 class StreamLoader(StepLoader[StreamPosition]):
     dataset: TokenBudgetStream
+    _sample: Sample | None = None
 
     def __init__(self, world: World, stream: TokenBudgetStream, **kwargs: Any) -> None:
         super().__init__(world, stream, **kwargs)
@@ -82,6 +84,13 @@ class StreamLoader(StepLoader[StreamPosition]):
         self._bookmark = Bookmark(
             StreamPosition(stream.epoch, accumulation, marks, [0] * world.size)
         )
+
+    def sample(self) -> Sample | None:
+        return self._sample
+
+    @property
+    def keeps_row_order(self) -> bool:
+        return super().keeps_row_order and self.world.size == 1
 
     def __len__(self) -> int:
         raise TypeError("A stream has no len().")
@@ -126,6 +135,8 @@ class StreamLoader(StepLoader[StreamPosition]):
 
     def summary(self) -> Summary:
         settings = self.settings
+        if settings.strategy == "random":
+            return Summary(f"The stock Trainer's steps on a stream, {describe_layout(settings)}.")
         windows = f"windows of {settings.sort_window} rows"
         return Summary(f"{settings.strategy} on a stream: {windows}, {describe_layout(settings)}.")
 
@@ -154,6 +165,9 @@ class StreamLoader(StepLoader[StreamPosition]):
             if len(live) < world.size:
                 spare: Any = own.notes.filler if own and world.rank == live[0] else None
                 row, lengths = world.gather(spare)[live[0]]
+            if self._sample is None:
+                rows: Any = own.notes.sample if own and world.rank == live[0] else None
+                self._sample = Sample(world.gather(rows)[live[0]], collate)
             size = position.accumulation - position.taken % position.accumulation
             places = [position.after(batches + 1, news) for batches in range(size)]
             if own is None:
@@ -169,13 +183,15 @@ class StreamLoader(StepLoader[StreamPosition]):
     def _fetch(self, steps: Iterator[CollatedStep]) -> CollatedStep | None:
         try:
             return next(steps, None)
-        except (ValueError, TypeError) as error:
-            self.world.gather(error)  # the other ranks find it in place of this step's news
+        except Exception as error:
+            # The other ranks find it in place of this step's news.
+            self.world.gather(Failure.of(error))
             raise
 
 
 def _useful_workers(stream: TokenBudgetStream, asked: int) -> int:
     """More workers than this would idle, or could read a row twice."""
     if from_datasets(stream.dataset):
-        return max(1, shard_count(stream.dataset) // stream.settings.num_replicas)
+        groups = 1 if stream.settings.strategy == "random" else stream.settings.num_replicas
+        return max(1, shard_count(stream.dataset) // groups)
     return 1 if stream.splits_workers is None else asked

@@ -1,12 +1,11 @@
 """What is said about a loader's batches before training starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accelerate import Accelerator
 
 from ..messages import logger
 from ..planning import advice, seeds
-from ..planning.bookmark import Place
 from ..planning.metrics import Usage, random_batches
 from ..planning.plan import Plan
 from ..planning.planner import Planner
@@ -14,6 +13,10 @@ from ..planning.settings import Settings
 from ..planning.table import CostTable
 
 _SAMPLE_ROWS = 200_000
+_IN_REAL_TOKENS = (
+    'Or, for a causal language model, set batch_cost="sum": each batch then mixes all lengths.'
+)
+_DEFAULT = "Or leave the strategy unset, for the stock Trainer's steps without their padding."
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,9 @@ def describe_layout(settings: Settings) -> str:
     return f"ranks × accumulation: {settings.num_replicas} × {settings.accumulation_steps}"
 
 
-def log_changes(position: Place, settings: Settings, accelerator: Accelerator) -> bool:
+def log_changes(saved: Settings | None, settings: Settings, accelerator: Accelerator) -> bool:
     """Whether a loaded position was saved under other settings. If so, say which."""
-    changes = position.saved_under.differences(settings) if position.saved_under else []
+    changes = saved.differences(settings) if saved else []
     if changes and accelerator.is_main_process:
         logger.info("Resuming under other settings: %s.", ", ".join(changes))
     return bool(changes)
@@ -39,14 +42,21 @@ def summarise(planner: Planner, plan: Plan) -> Summary:
         return Summary(None)
     table, settings, per_step = planner.table, planner.settings, planner.settings.batches_per_step
     rows_per_step = planner.draw.copies / planner.steps
+    steps = (
+        f"{planner.steps:,} steps per epoch, {rows_per_step:,.1f} rows per step "
+        f"({describe_layout(settings)})"
+    )
+    if settings.strategy == "random":
+        return Summary(f"The stock Trainer's batches: {steps}.")
     sample = plan.head(max(8, int(_SAMPLE_ROWS / rows_per_step)) * per_step)
     ours = Usage.of(sample, table.lengths, settings)
     batch_size = settings.batch_size or max(1, round(rows_per_step / per_step))
     shuffled = seeds.generator(settings.seed, seeds.PILOT).permutation(sample.rows)
-    random = Usage.of(random_batches(shuffled, batch_size, per_step), table.lengths, settings)
+    padded = replace(settings, cost="padded") if settings.stock_tail else settings
+    random = Usage.of(random_batches(shuffled, batch_size, per_step), table.lengths, padded)
+    name = "The stock Trainer's steps, dealt evenly" if settings.stock_tail else settings.strategy
     line = (
-        f"{settings.strategy}: {planner.steps:,} steps per epoch, "
-        f"{ours.rows.sum() / ours.steps:,.1f} rows per step ({describe_layout(settings)}). "
+        f"{name}: {steps}. "
         f"Useful share {ours.useful_share:.1%} (random batching: {random.useful_share:.1%}), "
         f"drift {ours.drift:.0%} (random: {random.drift:.0%})."
     )
@@ -54,7 +64,9 @@ def summarise(planner: Planner, plan: Plan) -> Summary:
         return Summary(line)
     warning = (
         f"Drift is {ours.drift:.0%}: a step has too few batches to mix short and long rows, "
-        f"which can raise the loss. {_remedy(table, settings, batch_size)}"
+        f"which can raise the loss. {_remedy(table, settings, batch_size)} "
+        f"{_IN_REAL_TOKENS if settings.max_tokens else _DEFAULT} On a GPU, a batch under about "
+        "2,000 tokens is no faster than one of that size, so prefer this last remedy there."
     )
     return Summary(line, warning)
 

@@ -2,23 +2,27 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ..planning import advice, seeds
 from ..planning.bookmark import Bookmark
 from ..planning.planner import Planner
 from ..planning.position import Position, restore
 from ..planning.settings import Settings
-from ..planning.stock import position_after_stock
+from ..planning.stock import position_after_stock, stock_steps
 from ..samplers.batch import PlannedBatchSampler
 from ..samplers.rng import borrowed
 from .collating import Collator, on_global_generators
+from .digest import content_digest
 from .loader import StepLoader
+from .sample import SAMPLE_ROWS, Sample, select_lines
 from .step import Batch, Step
 from .summary import Summary, summarise
 from .world import World
@@ -26,8 +30,9 @@ from .world import World
 
 class _Ticket(NamedTuple):
     rows: list[int]
-    is_filler: bool
-    seed: int
+    real: int  # how many of them are due; the others only fill the batch
+    seed: int | None  # None leaves the global generators to the collator
+    guide: list[int]  # a row to collate with rows that are all empty, which gives them a width
 
 
 @dataclass
@@ -36,12 +41,14 @@ class _Tickets:
 
     start: Position
     rank: int
+    seeded: bool
+    least_rows: int = 1
 
     def __iter__(self) -> Iterator[_Ticket]:
-        start, settings = self.start, self.start.planner.settings
+        start, settings, table = self.start, self.start.planner.settings, self.start.planner.table
         for index in range(start.done + self.rank, len(start.plan), settings.num_replicas):
             rows = start.plan.batch(index).tolist()
-            filled = rows or [start.planner.table.filler]
+            filled = rows + [table.filler] * (self.least_rows - len(rows))
             # The rank stays out of the seed, so a batch is masked alike wherever it runs.
             path = (
                 start.epoch * settings.shuffle,
@@ -49,7 +56,9 @@ class _Tickets:
                 index // settings.batches_per_step,
                 filled[0],
             )
-            yield _Ticket(filled, not rows, seeds.derive(settings.seed, seeds.COLLATE, *path))
+            seed = seeds.derive(settings.seed, seeds.COLLATE, *path) if self.seeded else None
+            is_empty = settings.strategy != "random" and not table.lengths[filled, 0].any()
+            yield _Ticket(filled, len(rows), seed, [table.filler] * is_empty)
 
 
 def fetch_rows(dataset: Any, rows: list[int]) -> list[Any]:
@@ -64,10 +73,12 @@ class _Fetcher:
     dataset: Any
     collate: Collator
 
-    def __getitem__(self, ticket: _Ticket) -> tuple[Any, np.ndarray, bool]:
-        with borrowed(ticket.seed):
-            inputs = self.collate(fetch_rows(self.dataset, ticket.rows))
-        return inputs, np.array(ticket.rows), ticket.is_filler
+    def __getitem__(self, ticket: _Ticket) -> tuple[Any, np.ndarray, int]:
+        with nullcontext() if ticket.seed is None else borrowed(ticket.seed):
+            inputs = self.collate(fetch_rows(self.dataset, ticket.guide + ticket.rows))
+        if ticket.guide and isinstance(inputs, Mapping):
+            inputs = select_lines(inputs, range(1, len(ticket.rows) + 1))
+        return inputs, np.array(ticket.rows), ticket.real
 
     def __getattr__(self, name: str) -> Any:
         # A worker_init_fn finds this object where it expects the data set.
@@ -77,7 +88,10 @@ class _Fetcher:
 
 
 class TableLoader(StepLoader[Position]):
+    """With `as_stock`, it uses the random generators as the stock Trainer's loader does."""
+
     batch_sampler: PlannedBatchSampler
+    dataset: Any
 
     def __init__(
         self,
@@ -85,18 +99,23 @@ class TableLoader(StepLoader[Position]):
         dataset: Any,
         sampler: PlannedBatchSampler,
         columns: Sequence[str] = (),
+        as_stock: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(world, dataset, batch_sampler=sampler, **kwargs)
-        if len(dataset) != len(self.planner.table):
-            raise ValueError(
-                f"The sampler has {len(self.planner.table)} lengths, and the data set has "
-                f"{len(dataset)} rows. Read the lengths from this very data set."
-            )
+        self._check_size()
         self.own_data, self._columns = sampler.own_data, list(columns)
-        self._tickets = _Tickets(self.position, self.batch_sampler.rank or 0)
+        # A worker's generators are in no checkpoint, so there each batch gets a seed.
+        self._as_stock, seeded = as_stock, not as_stock or self.num_workers > 0
+        self._tickets = _Tickets(self.position, self.batch_sampler.rank or 0, seeded)
+        collate = on_global_generators(self.collate_fn) if seeded else self.collate_fn
+        if self.settings.strategy == "random":
+            # Code written for the stock loader reads these.
+            size = self.settings.most_rows
+            object.__setattr__(self, "batch_size", size)  # which a DataLoader refuses to have set
+            self.total_batch_size = size * world.size
         self._inner = self._inner_loader(
-            _Fetcher(self.dataset, on_global_generators(self.collate_fn)),
+            _Fetcher(self.dataset, collate),
             sampler=self._tickets,
             num_workers=self.num_workers,
             persistent_workers=self.persistent_workers,
@@ -114,16 +133,43 @@ class TableLoader(StepLoader[Position]):
     def settings(self) -> Settings:
         return self.planner.settings
 
+    def begin(self) -> None:
+        super().begin()
+        if self.evens_out:  # gather_for_metrics cuts the last batches by this
+            self.remainder = len(self.dataset) % (self.settings.most_rows * self.world.size)
+
     def steps(self, start: Position) -> Iterator[Step]:
         self._tickets.start = position = start
+        self._tickets.least_rows = self.settings.most_rows if self.evens_out else 1
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(start.epoch)
+            self._check_size()
+        if self._as_stock and not start.begun:
+            torch.empty((), dtype=torch.int64).random_()  # as a DataLoader does for its workers
         size, fetched = self.settings.accumulation_steps, iter(self._inner)
         while not position.finished:
             batches = []
-            for inputs, rows, is_filler in islice(fetched, size - position.taken % size):
+            for inputs, rows, real in islice(fetched, size - position.taken % size):
                 position = position.after(self.settings.num_replicas)
-                ids = rows[:0] if is_filler else rows
-                batches.append(Batch(inputs, ids, self.planner.table.lengths[rows], position))
+                lengths = self.planner.table.lengths[rows]
+                batches.append(Batch(inputs, rows[:real], lengths, position))
             yield Step(tuple(batches), self._columns)
+
+    def _check_size(self) -> None:
+        if len(self.dataset) != len(self.planner.table):
+            raise ValueError(
+                f"The sampler has {len(self.planner.table)} lengths, and the data set has "
+                f"{len(self.dataset)} rows. Read the lengths from this very data set, and keep its "
+                "size from epoch to epoch."
+            )
+
+    def sample(self) -> Sample:
+        table = self.planner.table
+        numbers = table.kept[np.linspace(0, len(table.kept) - 1, SAMPLE_ROWS).astype(int)]
+        longest = table.kept[np.argmax(table.costs[table.kept])]
+        with borrowed(0):
+            rows = fetch_rows(self.dataset, list(dict.fromkeys([int(longest), *numbers.tolist()])))
+        return Sample(rows, on_global_generators(self.collate_fn))
 
     def state_at(self, position: Position) -> dict[str, Any]:
         return position.state_dict()
@@ -142,6 +188,8 @@ class TableLoader(StepLoader[Position]):
             "the number of rows": len(self.planner.table),
             "the lengths' fingerprint": self.planner.fingerprint,
         }
+        if self.world.size > 1:
+            data["the rows' content"] = content_digest(self.dataset)
         return {**data, **asdict(self.settings), **steps}
 
     def summary(self) -> Summary:
@@ -160,6 +208,21 @@ class TableLoader(StepLoader[Position]):
     @property
     def rows_per_epoch(self) -> int:
         return self.planner.draw.copies
+
+    @property
+    def batches_left(self) -> int:
+        return (len(self.position.plan) - self.position.done) // self.settings.num_replicas
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.planner.table.has_lengths
+
+    def deal(self, cost: str | None) -> None:
+        settings = stock_steps(self.settings, cost if self.has_lengths else None)
+        if settings != self.settings:
+            state = self.state_dict()
+            self.batch_sampler.replan(settings)
+            self.load_state_dict(state)
 
     def steps_until(self, epochs: float) -> int:
         position, ahead = self.position, epochs - self.epoch

@@ -4,10 +4,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from accelerate.utils import send_to_device
+from torch.nn.parallel import DistributedDataParallel
+
 from ..planning.settings import choice
+from .loss_trial import try_loss
+from .sample import Sample
 from .step import Step
-from .units import LOSS_UNITS, count_items, resolve_unit, unit_of_model
-from .world import World
+from .units import LOSS_UNITS, count_items, likely_units
+from .world import World, check_epochs
 
 LossUnit = str | Callable[[Any], float]
 
@@ -17,8 +22,8 @@ def _checked(unit: LossUnit) -> LossUnit:
 
 
 class LoopWeighter:
-    def __init__(self, world: World, unit: LossUnit) -> None:
-        self._world, self._unit = world, _checked(unit)
+    def __init__(self, world: World, unit: LossUnit, sample: Callable[[], Sample | None]) -> None:
+        self._world, self._unit, self._sample = world, _checked(unit), sample
         self._resolved: dict[str, str] = {}
         self._step: Step | None = None
         self._weighed: dict[LossUnit, Step] = {}
@@ -42,18 +47,43 @@ class LoopWeighter:
             return float(unit(inputs)) if callable(unit) else count_items(inputs, rows, unit)
 
         counts = [0 if b.is_filler else count(b.inputs, len(b.ids)) for b in step.batches]
-        total = self._world.gather_numbers(sum(counts)).sum()
-        return step.weighed(counts, total, self._world.size, adds_up=unit == "sum")
+        totals, epochs = self._world.gather_numbers(sum(counts), step.end.epoch).T
+        check_epochs(epochs)
+        return step.weighed(counts, totals.sum(), self._world.size, adds_up=unit == "sum")
 
-    def _resolve(self, unit: str, inputs: Any) -> str:
-        if unit not in self._resolved:
-            models = self._world.accelerator._models  # noqa: SLF001 - no public list of them
-            known = next(filter(None, map(unit_of_model, models)), None)
-            self._resolved[unit] = resolve_unit(unit, known, inputs)
-            if unit == "auto" and known is None and self._resolved[unit] != "rows":
+    def _resolve(self, asked: str, inputs: Any) -> str:
+        if asked not in self._resolved:
+            is_open = asked in ("auto", "tokens")
+            self._resolved[asked] = self._tried(asked, inputs) if is_open else asked
+        return self._resolved[asked]
+
+    def _tried(self, asked: str, inputs: Any) -> str:
+        """Run the prepared model's own loss. The loop may compute another, so none is refused."""
+        accelerator, sample = self._world.accelerator, self._sample()
+        unit = likely_units(inputs)[0]
+        unit = "tokens" if asked == "tokens" and unit == "rows" else unit
+        for model in accelerator._models if sample else ():  # noqa: SLF001 - no public list of them
+            assert sample is not None
+            # DDP must not see a pass between the loop's forward and backward ones.
+            bare = model.module if isinstance(model, DistributedDataParallel) else model
+
+            def loss(batch: Any, _: int, bare: Any = bare) -> Any:
+                return bare(**send_to_device(batch, accelerator.device))["loss"]
+
+            rule = try_loss(bare, loss, sample, self._world, asked, "labels")
+            if rule.splits:
+                return rule.unit
+            if rule.splits is False and asked == "auto":
                 warnings.warn(
-                    f"Can't tell from the model what its loss averages over; going by the labels, "
-                    f"it is weighted by {self._resolved[unit]}. Set loss_unit to say so yourself.",
-                    stacklevel=5,
+                    f"The model's own loss doesn't split over batches ({rule.reason}), so no "
+                    "weighting makes it that of one big batch. Set loss_unit to accept that.",
+                    stacklevel=6,
                 )
-        return self._resolved[unit]
+                return unit
+        if asked == "auto" and unit != "rows":
+            warnings.warn(
+                "Can't tell from the model what its loss averages over; going by the labels, it "
+                f"is weighted by {unit}. Set loss_unit to say so yourself.",
+                stacklevel=6,
+            )
+        return unit

@@ -1,7 +1,9 @@
 """The data-parallel ranks, and the few collectives between them."""
 
 import os
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -90,8 +92,8 @@ class World:
         try:
             result = build()
             report: Any = facts(result)
-        except (ValueError, TypeError) as error:
-            gather_object([error])
+        except Exception as error:
+            gather_object([Failure.of(error)])
             raise
         reports = gather_object([report])
         raise_from_any(reports)
@@ -104,38 +106,77 @@ class World:
                 raise ValueError(
                     f"Ranks 0 and {rank} disagree on {details}. All ranks need the same rows in "
                     "the same order, and the same settings: give shuffle() and "
-                    "train_test_split() a seed, and don't vary the seed by rank."
+                    "train_test_split() a seed, and don't vary the seed by rank. If the table "
+                    "was already split by rank (shard, split_dataset_by_node), pass it whole."
                 )
         return result
 
 
+@dataclass(frozen=True)
+class Failure:
+    """An error on its way to the other ranks. Many don't survive being pickled as they are."""
+
+    kind: type[Exception]
+    arguments: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        for failure in (cls(type(error), error.args), cls(type(error), (str(error),))):
+            with suppress(Exception):
+                pickle.dumps(failure)
+                return failure
+        known = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        return cls(known, (repr(error),))
+
+    def rebuilt(self, rank: int) -> Exception:
+        arguments = self.arguments
+        if len(arguments) == 1 and isinstance(arguments[0], str):
+            arguments = (f"On rank {rank}: {arguments[0]}",)
+        error = self.kind.__new__(self.kind, *arguments)
+        with suppress(TypeError):  # its own __init__ may take other arguments than it keeps
+            error.__init__(*arguments)  # type: ignore[misc]
+        return error
+
+
 def raise_from_any(reports: list[Any]) -> None:
     for rank, report in enumerate(reports):
-        if isinstance(report, Exception):
-            raise type(report)(f"On rank {rank}: {report}")
+        if isinstance(report, Failure):
+            raise report.rebuilt(rank) from RuntimeError(f"This error was raised on rank {rank}.")
 
 
-def check_setup(accelerator: Accelerator) -> None:
-    """Refuse the Accelerate set-ups under which the promises can't be kept."""
+def check_epochs(epochs: np.ndarray) -> None:
+    if (epochs != epochs[0]).any():
+        raise ValueError(
+            f"The ranks are set to different epochs, {epochs.astype(int).tolist()}, so rows would "
+            "be lost and repeated. Call set_epoch and load_state_dict on every rank alike."
+        )
+
+
+def check_launch(accelerator: Accelerator) -> None:
     launched = int(os.environ.get("WORLD_SIZE", 1))
     if launched > 1 and accelerator.num_processes == 1:
         raise ValueError(
             f"{launched} processes were launched, but Accelerate runs each as if it were alone, so "
             "all would train on every row. On CPUs, set use_cpu=True, or Accelerator(cpu=True)."
         )
+
+
+def objection(accelerator: Accelerator) -> str | None:
+    """Why our batches can't keep the promises under this set-up, and the remedy."""
     for option in ("split_batches", "dispatch_batches"):
         if getattr(accelerator, option):
-            raise ValueError(
+            return (
                 f"{option}=True cuts planned batches apart. Turn it off: each rank loads its own."
             )
     parallelism = accelerator.parallelism_config
     if parallelism is not None and getattr(parallelism, "sp_size", 1) > 1:
-        raise ValueError(
+        return (
             f"DeepSpeed's sequence parallelism (sp_size={parallelism.sp_size}) deals batches anew "
             "among its ranks. Set sp_size=1, and use context parallelism for long rows."
         )
     if accelerator.distributed_type in (DistributedType.XLA, DistributedType.MEGATRON_LM):
-        raise ValueError(
+        return (
             f"{accelerator.distributed_type.value} needs batches of one shape, and ours vary. "
-            "Pack the rows to one length instead."
+            "Pad the rows to one length instead."
         )
+    return None

@@ -21,7 +21,10 @@ def _accelerate_state(name: str) -> dict[str, Any]:
 
 
 def under_accelerate() -> bool:
-    return bool(_accelerate_state("PartialState"))
+    """A state that was made before someone else started the process group knows nothing of it."""
+    state = _accelerate_state("PartialState")
+    is_stale = in_process_group() and state.get("num_processes") != dist.get_world_size()
+    return bool(state) and not is_stale
 
 
 def processes_per_replica(parallelism: Any) -> int:

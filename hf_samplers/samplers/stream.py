@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..lengths.reader import LengthReader
+from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
 from ..lengths.sources import check_one_split
 from ..planning.planner import PLANNER_VERSION
@@ -19,6 +20,10 @@ from .stream_reader import DEFAULT_WINDOW, ReaderPosition, Window, read_windows
 from .stream_source import StreamPart, pipeline, shard_count, shuffle_seeds
 
 NEED_A_TABLE = ("weights", "num_samples", "replacement", "repeats", "agreed_steps")
+
+
+def _unmeasured(rows: list[Any]) -> Measured:
+    return np.ones(len(rows), np.int64), []
 
 
 class TokenBudgetStream(IterableDataset[list[Any]]):
@@ -98,8 +103,9 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
     def read(self, epoch: int, mark: ReaderPosition) -> tuple[StreamPart, Iterator[Window]]:
         """This rank's and worker's part of the source, and its windows from `mark` on."""
         settings, (_, (rank, worker)) = self._resolve(), self._own_reader()
-        part = StreamPart(self.dataset, settings.num_replicas, rank, epoch, self.splits_workers)
-        measure = self._length_reader.rows
+        part = StreamPart(self.dataset, settings, rank, epoch, self.splits_workers)
+        needs_lengths = settings.strategy != "random" or settings.max_row_length
+        measure = self._length_reader.rows if needs_lengths else _unmeasured
         return part, read_windows(part, mark, settings, measure, (epoch, worker, rank))
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..lengths.reader import Measured, in_python
+from ..planning.metrics import random_batches
 from ..planning.plan import Batches, checksum
 from ..planning.settings import Settings
 from ..planning.table import CostTable
@@ -69,7 +70,10 @@ def read_windows(
             lengths, columns = measure(rows)
             found = checksum(lengths.astype("<f8").view("<i4"))
             table = _table(lengths, settings, mark)
-            plan, used = plan_window(table, settings, reader, mark.steps, last=len(rows) < size)
+            if settings.strategy == "random":
+                plan, used = _plan_in_order(table, settings, last=len(rows) < size)
+            else:
+                plan, used = plan_window(table, settings, reader, mark.steps, len(rows) < size)
         if len(rows) == size and not used:
             size *= 2  # too few rows for a step
             continue
@@ -92,6 +96,15 @@ def read_windows(
         steps = 0 if plan is None else len(plan) // plan.per_step
         mark = ReaderPosition(mark.start + used, mark.steps + steps, snapshot=buffer.drop(used))
         size = buffer.window
+
+
+def _plan_in_order(table: CostTable, settings: Settings, last: bool) -> tuple[Batches | None, int]:
+    """Like `plan_window`, for batches that take the rows as they come."""
+    size, kept = settings.most_rows, table.kept
+    whole = size * settings.accumulation_steps if not last else size if settings.drop_last else 1
+    rows = kept[: len(kept) - len(kept) % whole]
+    used = len(table) if last or len(rows) == len(kept) else int(kept[len(rows)])
+    return random_batches(rows, size, settings.accumulation_steps) if len(rows) else None, used
 
 
 def _place(mark: ReaderPosition) -> str:

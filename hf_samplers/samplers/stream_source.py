@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from tqdm.auto import tqdm
 
 from ..lengths.sources import is_a
+from ..planning.settings import Settings
 
 _ARROW_STAGES = (
     "Arrow",
@@ -42,8 +43,12 @@ def _has_stage(dataset: Any, *kinds: str) -> bool:
 
 
 def shard_count(dataset: Any) -> int:
-    """Parts that can be read apart. After take() or skip(), the parts would hold other rows."""
-    if from_datasets(dataset) and not _has_stage(dataset, "Take", "Skip"):
+    """Parts that can be read apart.
+
+    After take() or skip() the parts would hold other rows, and a map would see other indices.
+    """
+    numbered = any(getattr(stage, "with_indices", False) for stage in _stages(dataset))
+    if from_datasets(dataset) and not (numbered or _has_stage(dataset, "Take", "Skip")):
         return int(dataset.num_shards)
     return 1
 
@@ -83,9 +88,11 @@ class StreamPart:
     """Whole shards where they go round, and otherwise every n-th row."""
 
     def __init__(
-        self, dataset: Any, num_replicas: int, rank: int, epoch: int, splits_workers: bool | None
+        self, dataset: Any, settings: Settings, rank: int, epoch: int, splits_workers: bool | None
     ) -> None:
-        shards = shard_count(dataset)
+        # The stock Trainer's steps take the rows in the source's own order.
+        shards = 1 if settings.strategy == "random" else shard_count(dataset)
+        num_replicas = settings.num_replicas
         groups = num_replicas if shards >= num_replicas else gcd(shards, num_replicas)
         self.stride = num_replicas // groups
         self.group, self.offset = divmod(rank, self.stride)

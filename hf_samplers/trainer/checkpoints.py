@@ -1,15 +1,21 @@
 """Which checkpoint folders are whole.
 
 Trainer writes `trainer_state.json` last, and we make it wait until every rank has written its
-own files. So a folder is whole when that file is, and the files listed before it are there.
+own files. So a folder is whole when that file is, and no file listed before it has been cut since.
 """
 
+import os
 import re
+import shutil
 import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
+from safetensors import SafetensorError, safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..loading.files import read_json, write_json
@@ -17,12 +23,27 @@ from ..loading.files import read_json, write_json
 RUN_FILE = "sampler_run.json"  # the schedule's place, and sizes lowered after running out of memory
 MANIFEST_FILE = "checkpoint_files.json"
 _SENTINEL = "checkpoint-is-incomplete.txt"  # Trainer's own, on SIGTERM
+_ASIDE = ".previous"
+_WEIGHTS = re.compile(r"model.*\.(safetensors|bin|distcp|pt)$")
 
 
-def open_for_writing(folder: Path) -> None:
-    """A folder that is being written over must not pass for whole meanwhile."""
-    for name in (TRAINER_STATE_NAME, MANIFEST_FILE, _SENTINEL):
-        (folder / name).unlink(missing_ok=True)
+@contextmanager
+def written_anew(folder: Path, writes: bool, accelerator: Any) -> Iterator[None]:
+    """A checkpoint that is saved again may be the only one, so it stands aside until then."""
+    aside = folder.with_name(folder.name + _ASIDE)
+    accelerator.wait_for_everyone()
+    if writes and (folder / TRAINER_STATE_NAME).exists():
+        with suppress(OSError):  # nodes that share a disk may all try
+            folder.rename(aside)
+            os.utime(aside, (1, 1))  # Trainer's rotation then removes no other in its place
+    accelerator.wait_for_everyone()
+    if writes:
+        for name in (TRAINER_STATE_NAME, MANIFEST_FILE, _SENTINEL):
+            (folder / name).unlink(missing_ok=True)
+    accelerator.wait_for_everyone()
+    yield
+    if writes:
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def write_manifest(folder: Path) -> None:
@@ -50,13 +71,30 @@ def flaw(folder: Path) -> str | None:
     sizes = _content(folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).exists() else {}
     if sizes is None:
         return f"{MANIFEST_FILE} is cut"
+    # People delete the optimizer and convert the weights, so only what is broken counts.
     for name, size in sizes.items():
-        if not (folder / name).exists():
-            return f"{name} is missing"
-        # JSON files may be edited by hand, and ours are checked as they are read.
-        if not name.endswith(".json") and (folder / name).stat().st_size != size:
+        path = folder / name
+        if path.is_file() and path.stat().st_size != size and _is_cut(path):
             return f"{name} is cut"
+    weights = [name for name in sizes if _WEIGHTS.search(name)]
+    if weights and not any(_WEIGHTS.search(str(path)) for path in _files_in(folder)):
+        return f"{weights[0]} is missing"
     return None
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    return (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+
+
+def _is_cut(path: Path) -> bool:
+    if path.suffix != ".safetensors":
+        # JSON files may be edited by hand, and ours are checked as they are read.
+        return path.suffix in (".bin", ".pt", ".pth") and not zipfile.is_zipfile(path)
+    try:
+        with safe_open(path, "pt"):
+            return False
+    except SafetensorError:
+        return True
 
 
 def choose(asked: str | bool | Path | None, output_dir: str) -> Path | None:
@@ -64,12 +102,11 @@ def choose(asked: str | bool | Path | None, output_dir: str) -> Path | None:
     if not asked:
         return None
     if asked is True:
-        folders = [
-            path
-            for path in Path(output_dir).glob("*")
-            if re.fullmatch(r"checkpoint-\d+", path.name)
-        ]
-        found = {int(path.name.split("-")[1]): path for path in folders}
+        found: dict[int, Path] = {}
+        for path in sorted(Path(output_dir).glob("checkpoint-*")):
+            match = re.fullmatch(rf"checkpoint-(\d+)({re.escape(_ASIDE)})?", path.name)
+            if match and (int(match[1]) not in found or flaw(found[int(match[1])])):
+                found[int(match[1])] = path
     else:
         found = {0: Path(str(asked))} if Path(str(asked)).is_dir() else {}
     reports = gather_object([{step: (path, flaw(path)) for step, path in found.items()}])

@@ -1,6 +1,7 @@
 """Evaluate on batches of any size and order, and report each row once, in the data set's order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,16 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
+from torch.utils._pytree import tree_map_only
 from transformers.trainer_pt_utils import nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from ..loading.loader import StepLoader
-from ..loading.outputs import each, in_row_order, row_count
+from ..loading.loss_trial import LossRule
+from ..loading.outputs import in_row_order, row_count
 from ..samplers.rng import borrowed
-from .loss import LossRule, as_batch_mean
 from .predictions import by_row, in_chunks
-from .standins import standing_in
+from .standins import BatchAccelerator, standing_in
+from .trial import has_labels, items_in
 from .trl import BatchCounts
+
+# The model and a batch's inputs → the rule of its loss. It may run a trial on all ranks.
+RuleFinder = Callable[[Any, Any], LossRule]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,106 +33,168 @@ class _Result:
     ids: np.ndarray
     loss: float | None  # the mean over its terms
     count: float  # of those terms
-    outputs: dict[str, Any]  # by the names of EvalPrediction, each with an entry per row
-    several_per_row: bool  # generated sequences
+    outputs: Any = None  # by the names of EvalPrediction, each with an entry per row
+    several_per_row: bool = False  # generated sequences
 
 
 class Evaluator:
-    """One evaluation. Trainer's loop drives it, but that gathers batches of one size only."""
+    """One evaluation, driven by Trainer's loop. That alone gathers only batches of one size."""
 
     def __init__(
-        self,
-        trainer: Any,
-        loader: StepLoader[Any],
-        rule_for: Callable[[Any], LossRule],
-        counts: BatchCounts,
+        self, trainer: Any, loader: StepLoader[Any], find_rule: RuleFinder, counts: BatchCounts
     ) -> None:
         self._trainer, self._args, self._loader = trainer, trainer.args, loader
-        self._rule_for, self._counts = rule_for, counts
+        self._find_rule, self._counts = find_rule, counts
         self._results: list[_Result] = []
         self._metrics: dict[str, Any] | None = None
 
     def run(self, loop: Callable[[], EvalLoopOutput], predicts: bool, prefix: str) -> Any:
-        trainer, args = self._trainer, self._args
-        keeps = predicts or not args.batch_eval_metrics
-        self._loader.set_epoch(0)
-        with borrowed(args.seed % 2**32, args.device):
-            with standing_in(
-                trainer,
-                prediction_step=partial(self._predict, trainer.prediction_step, keeps),
-                gather_function=lambda inputs: inputs[:0],
-            ):
-                metrics = loop().metrics
-            outputs = self._in_order() if keeps else {}
-            if not args.batch_eval_metrics:
-                self._compute_metrics(outputs)
-        computed = denumpify_detensorize(self._metrics or {})
-        if losses := [(r.loss, r.count) for r in self._results if r.loss is not None]:
-            computed[f"{prefix}_loss"] = _mean(*np.transpose(losses))
-        for name, value in computed.items():
+        loader = self._loader
+        loader.set_epoch(0)
+        with (
+            borrowed(self._args.seed % 2**32, self._args.device),
+            standing_in(loader, evens_out=False),
+        ):
+            output = self._joined(loop) if loader.keeps_row_order else self._sorted(loop, predicts)
+        metrics = dict(output.metrics)
+        for name, value in denumpify_detensorize(self._metrics or {}).items():
             metrics[name if name.startswith(f"{prefix}_") else f"{prefix}_{name}"] = value
+        if losses := [(r.loss, r.count) for r in self._results if r.loss is not None]:
+            metrics[f"{prefix}_loss"] = self._mean(*np.transpose(losses))
         rows = sum(len(result.ids) for result in self._results)
-        return EvalLoopOutput(outputs.get("predictions"), outputs.get("label_ids"), metrics, rows)
+        return output._replace(metrics=metrics, num_samples=rows)
 
-    def _predict(
-        self, prediction_step: Any, keeps: bool, *args: Any, **kwargs: Any
-    ) -> tuple[None, None, None]:
-        # A filler runs too: sharded models and some losses need every rank in each pass.
-        ours, outputs = self._predict_batch(prediction_step, *args, **kwargs)
-        gathered = self._loader.world.gather_tensors((ours, outputs))
-        latest = [replace(own, outputs=outputs) for own, outputs in gathered if len(own.ids)]
-        self._counts.add("eval", [sum(r.count for r in latest if r.loss is not None)])
-        if self._args.batch_eval_metrics:
-            joined = self._as_generated(in_row_order([(r.ids, r.outputs) for r in latest]), latest)
-            finished = self._loader.position.finished
-            self._compute_metrics(
-                send_to_device(joined, self._args.device), compute_result=finished
+    def _mean(self, losses: np.ndarray, counts: np.ndarray) -> float:
+        used = counts > 0
+        if self._args.logging_nan_inf_filter and np.isfinite(losses[used]).any():
+            used &= np.isfinite(losses)
+        return float(np.average(losses[used], weights=counts[used])) if used.any() else float("nan")
+
+    @contextmanager
+    def _uneven(self) -> Iterator[BatchAccelerator]:
+        accelerator = BatchAccelerator(self._trainer.accelerator, self._loader.batch.is_filler)
+        with standing_in(self._trainer, accelerator=accelerator):
+            yield accelerator
+
+    def _step(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """`prediction_step`, with the loss made the mean over this batch alone."""
+        trainer, batch, world = self._trainer, self._loader.batch, self._loader.world
+        rule, rows = self._find_rule(model, inputs), len(batch.lengths)
+        count = rule.count(batch.inputs, rows) if rule.splits is not False else rows
+        with standing_in(self._args, average_tokens_across_devices=False):
+            items = (
+                items_in(trainer, inputs, world.members) if isinstance(inputs, Mapping) else None
             )
-        self._results += latest if keeps else [replace(own, outputs={}) for own in latest]
-        return None, None, None
+            if items is None and rule.uses_count:
+                items = torch.tensor(count, device=self._args.device)
+            # A filler runs too: sharded models and some losses need every rank in each pass.
+            with self._uneven(), standing_in(trainer, _get_num_items_in_batch=lambda *_: items):
+                loss, logits, labels = step(model, inputs, *args, **kwargs)
+        if loss is not None:
+            loss = loss.detach().mean()
+            if (parts := trainer.get_cp_size()) > 1:  # each of which has seen a part of every row
+                loss = (
+                    trainer.accelerator.gather(loss).view(world.size, -1)[world.rank].mean() * parts
+                )
+        per_row = rows if rule.unit == "sum" and not self._loader.keeps_row_order else 1
+        mean = None if loss is None else loss.item() / per_row
+        return _Result(batch.ids, mean, count), loss, logits, labels
 
-    def _predict_batch(
-        self, prediction_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
-    ) -> tuple[_Result, dict[str, Any]]:
-        trainer, batch, wanted = self._trainer, self._loader.batch, self._args.include_for_metrics
-        rows, shown = len(batch.lengths), None
-        has_labels = any(name in inputs for name in (*trainer.label_names, "labels"))
-        rule = self._rule_for(inputs) if has_labels else LossRule("rows")
-        count = rule.count(inputs, rows)
+    def _note(self, results: list[_Result]) -> list[_Result]:
+        latest = [result for result in results if len(result.ids)]
+        self._counts.add("eval", [sum(r.count for r in latest if r.loss is not None)])
+        return latest
+
+    # Batches in the data set's order: Trainer's loop joins them as it always does.
+
+    def _joined(self, loop: Callable[[], EvalLoopOutput]) -> EvalLoopOutput:
+        trainer, world, losses = self._trainer, self._loader.world, []
+        step, compute = trainer.prediction_step, trainer.compute_metrics
+
+        def predict(*args: Any, **kwargs: Any) -> Any:
+            result, _, logits, labels = self._step(step, *args, **kwargs)
+            latest = self._note(world.gather(result))
+            self._results += latest
+            if "loss" in self._args.include_for_metrics and result.loss is not None:
+                losses.append(np.array([r.loss for r in latest for _ in r.ids], np.float32))
+            return None, logits, labels
+
+        def gather(outputs: Any) -> Any:
+            with self._uneven() as accelerator:
+                return accelerator.gather_for_metrics(outputs, self._args.eval_use_gather_object)
+
+        def compute_metrics(prediction: EvalPrediction, **kwargs: Any) -> Any:
+            if losses:
+                shown: Any = np.concatenate(losses) if self._args.eval_do_concat_batches else losses
+                shown = torch.tensor(losses.pop(), device=self._args.device) if kwargs else shown
+                parts = (prediction.predictions, prediction.label_ids, prediction.inputs)
+                prediction = EvalPrediction(*parts, losses=shown)
+            if not kwargs:
+                return compute(prediction)
+            with self._uneven():
+                return compute(prediction, **kwargs)
+
+        with standing_in(
+            trainer,
+            prediction_step=predict,
+            gather_function=gather,
+            compute_metrics=compute and compute_metrics,
+        ):
+            return loop()
+
+    # Batches in another order: their outputs are taken out of Trainer's loop, and sorted.
+
+    def _sorted(self, loop: Callable[[], EvalLoopOutput], predicts: bool) -> EvalLoopOutput:
+        trainer, keeps = self._trainer, predicts or not self._args.batch_eval_metrics
+        with standing_in(
+            trainer,
+            prediction_step=partial(self._collect, trainer.prediction_step, keeps),
+            gather_function=lambda inputs: inputs[:0],
+        ):
+            output = loop()
+        outputs = self._in_order() if keeps else {}
+        if not self._args.batch_eval_metrics:
+            self._compute_metrics(outputs)
+        return output._replace(
+            predictions=outputs.get("predictions"), label_ids=outputs.get("label_ids")
+        )
+
+    def _collect(
+        self, step: Any, keeps: bool, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> tuple[None, None, None]:
+        trainer, wanted = self._trainer, self._args.include_for_metrics
+        rows, shown = len(self._loader.batch.lengths), None
         if "inputs" in wanted and self._args.batch_eval_metrics:
             shown = {name: value for name, value in inputs.items() if row_count(value) == rows}
         elif "inputs" in wanted:
             shown = inputs[getattr(trainer.model, "main_input_name", "input_ids")]
-        own_count = rule.own_count(inputs, count, self._args.device)
-        with (
-            as_batch_mean(trainer, batch),
-            standing_in(trainer, _get_num_items_in_batch=lambda *_: own_count),
-        ):
-            loss, logits, labels = prediction_step(model, inputs, *args, **kwargs)
+        result, loss, logits, labels = self._step(step, model, inputs, *args, **kwargs)
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
         generates = getattr(self._args, "predict_with_generate", False) and torch.is_tensor(logits)
-        several = generates and len(logits) > rows and len(logits) % rows == 0
-        if several:
-            logits = logits.unflatten(0, (rows, -1))
-        losses = loss.detach().mean() if loss is not None and "loss" in wanted else None
-        outputs = {"predictions": logits, "label_ids": labels, "inputs": shown, "losses": losses}
-        mean = None if loss is None else loss.mean().item() / (rows if rule.unit == "sum" else 1)
-        return _Result(batch.ids, mean, count, {}, several), by_row(outputs, self._loader)
-
-    @staticmethod
-    def _as_generated(outputs: dict[str, Any], results: list[_Result]) -> dict[str, Any]:
-        """A row's sequences follow each other, as `generate` returns them."""
-        if not results[0].several_per_row:
-            return outputs
-        return {**outputs, "predictions": outputs["predictions"].flatten(0, 1)}
+        if generates and len(logits) > rows and len(logits) % rows == 0:
+            result, logits = replace(result, several_per_row=True), logits.unflatten(0, (rows, -1))
+        outputs = {"predictions": logits, "label_ids": labels, "inputs": shown}
+        outputs = by_row({**outputs, "losses": loss if "loss" in wanted else None}, self._loader)
+        gathered = self._loader.world.gather_tensors((result, outputs))
+        latest = self._note([replace(own, outputs=outputs) for own, outputs in gathered])
+        if self._args.batch_eval_metrics:
+            joined = _as_generated(in_row_order([(r.ids, r.outputs) for r in latest]), result)
+            joined, finished = (
+                send_to_device(joined, self._args.device),
+                self._loader.position.finished,
+            )
+            with self._uneven():
+                self._compute_metrics(joined, compute_result=finished)
+        self._results += latest if keeps else [replace(own, outputs=None) for own in latest]
+        return None, None, None
 
     def _in_order(self) -> dict[str, Any]:
         parts = [(result.ids, result.outputs) for result in self._results]
 
         def finished(outputs: dict[str, Any]) -> Any:
-            outputs = self._as_generated(outputs, self._results)
-            return each(lambda x: nested_numpify(x) if torch.is_tensor(x) else x, outputs)
+            outputs = _as_generated(outputs, self._results[0])
+            return tree_map_only(torch.Tensor, nested_numpify, outputs)
 
         if self._args.eval_do_concat_batches:
             return dict(finished(in_row_order(parts)))
@@ -143,6 +211,39 @@ class Evaluator:
             self._metrics = compute(EvalPrediction(**outputs), **kwargs)
 
 
-def _mean(losses: np.ndarray, counts: np.ndarray) -> float:
-    used = counts > 0
-    return float(np.average(losses[used], weights=counts[used])) if used.any() else float("nan")
+def _as_generated(outputs: dict[str, Any], result: _Result) -> dict[str, Any]:
+    """A row's sequences follow each other, as `generate` returns them."""
+    if not result.several_per_row:
+        return outputs
+    return {**outputs, "predictions": outputs["predictions"].flatten(0, 1)}
+
+
+@contextmanager
+def tried_on_first_batch(trainer: Any, findings: Any, loader: Any) -> Iterator[RuleFinder]:
+    """Skip padding for one evaluation. The model is ready only once Trainer's loop has begun."""
+    step = trainer.prediction_step
+    skippers: list[Any] = []
+    ours = isinstance(loader, StepLoader)
+
+    def try_layout(model: Any, inputs: Any) -> None:
+        if not skippers and not trainer.is_in_train:
+            findings.find_layout(model, loader.sample() if ours else inputs)
+            skippers.append(findings.skipper())
+
+    def find_rule(model: Any, inputs: Any) -> LossRule:
+        if findings.rule is None and isinstance(inputs, Mapping) and has_labels(trainer, inputs):
+            findings.find_rule(model, loader.sample())
+        try_layout(model, inputs)
+        labelled = isinstance(inputs, Mapping) and has_labels(trainer, inputs)
+        return findings.rule if labelled else LossRule("given rows")
+
+    def predict(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        try_layout(model, inputs)
+        return step(model, inputs, *args, **kwargs)
+
+    try:
+        with standing_in(trainer, **({} if ours else {"prediction_step": predict})):
+            yield find_rule
+    finally:
+        for skipper in filter(None, skippers):
+            skipper.remove()

@@ -2,28 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from ..loading.loader import StepLoader
 from ..loading.step import Step
 from ..samplers.rng import GlobalGenerators
-from .loss import LossWeighter, as_counted
+from .hooks import overrides
+from .loss import as_counted
 from .meter import Meter, batch_usage
 from .run_state import RunState
 from .standins import standing_in
+from .startup import Startup
 from .trl import BatchCounts
 
 
 class StepFeed(TrainerCallback):
     """As a callback it runs first, so that the others see the true epoch and position."""
 
-    def __init__(self, run: RunState, weighter: LossWeighter, counts: BatchCounts) -> None:
-        self.run, self.weighter, self.meter, self._counts = run, weighter, Meter(), counts
+    def __init__(self, run: RunState, startup: Startup, counts: BatchCounts) -> None:
+        self.run, self.startup, self.meter, self._counts = run, startup, Meter(), counts
         self.step: Step | None = None  # the one that runs
         self.generators: GlobalGenerators | None = None  # as they were before it
         self.in_passes = False  # forward or backward, when the step can still be undone
@@ -37,11 +40,11 @@ class StepFeed(TrainerCallback):
 
     def rest_of_epoch(self, state: Any) -> dict[str, Any]:
         """Keywords for Trainer's `_run_epoch`. None are left when the epoch is finished."""
-        steps = self.run.position.steps_left
+        loader, steps = self.run.loader, self.run.position.steps_left
         steps = state.max_steps - state.global_step if steps is None else steps
         rest = {
             "train_dataloader": self,
-            "steps_in_epoch": steps * self.run.loader.settings.accumulation_steps,
+            "steps_in_epoch": loader.batches_left or steps * loader.settings.accumulation_steps,
             "num_update_steps_per_epoch": steps,
         }
         return rest if steps else {}
@@ -49,6 +52,7 @@ class StepFeed(TrainerCallback):
     def go_on_with(self, loader: StepLoader[Any], callbacks: Any, state: Any) -> None:
         """Take the rows that are still due from a loader with other settings."""
         self.run.go_on_with(loader)
+        self.startup.settle(loader)
         callbacks.train_dataloader = loader.detached()
         state.max_steps = self.run.lay_out(state.global_step)
         for callback in callbacks.callbacks:
@@ -58,37 +62,52 @@ class StepFeed(TrainerCallback):
     @contextmanager
     def feeding(self, trainer: Any) -> Iterator[None]:
         """Get around the trainer's own two methods, wherever a subclass has overridden them."""
-        self.in_passes = False
+        self.in_passes, may_change = False, overrides(trainer, "get_batch_samples")
         with standing_in(
             trainer,
-            get_batch_samples=partial(self._fetch, trainer.get_batch_samples),
-            training_step=partial(self.weighter.run, trainer, trainer.training_step),
+            get_batch_samples=partial(self._fetch, trainer.get_batch_samples, may_change),
+            training_step=partial(self._train, trainer, trainer.training_step),
         ):
             yield
 
     def _fetch(
-        self, get_batch_samples: Callable[..., Any], batches: Any, count: int, device: torch.device
+        self, fetch: Callable[..., Any], may_change: bool, batches: Any, count: int, device: Any
     ) -> Any:
         self.meter.start_step()
         self.step, generators = None, GlobalGenerators.capture(device)
-        fetched = get_batch_samples(batches, count, device)
+        samples, items = fetch(batches, count, device)
         if self.step is not None:
             self.generators = generators
-            self._open(self.step)
-        return fetched
+            self._open(self.step, _as_returned(self.step, samples) if may_change else self.step)
+        return samples, items
 
-    def _open(self, step: Step) -> None:
-        loader, world = self.run.loader, self.run.loader.world
-        flaw = loader.shapes.broken_budget(step, loader.settings)
-        counts = self.weighter.count(step)
+    def _open(self, planned: Step, step: Step) -> None:
+        loader, world, startup = self.run.loader, self.run.loader.world, self.startup
+        if startup.weighter is None:
+            startup.settle(loader)
+        assert startup.weighter is not None
+        flaw = loader.shapes.broken_budget(planned, loader.settings)
+        usage = batch_usage(planned, loader, startup.skipper)
         # One collective carries all that the ranks must know of each other.
-        lines = world.gather_numbers(flaw is not None, *batch_usage(step, loader.settings), *counts)
+        lines = world.gather_numbers(flaw is not None, *usage, *startup.weighter.count(step))
         if lines[:, 0].any():
             raise ValueError(next(filter(None, world.gather(flaw))))
-        self.meter.add(lines[:, 1].sum(), lines[:, 2].max() * world.size)
-        self._counts.add("train", np.sum(lines[:, 3:], axis=0).tolist())
-        self.weighter.open(step, lines[:, 3:])
-        self.in_passes = True
+        counts = lines[:, 3:]
+        self.meter.add(lines[:, 1].sum(), lines[:, 2].max() * world.size, bool(counts.any()))
+        self._counts.add("train", np.sum(counts, axis=0).tolist())
+        startup.weighter.open(step, counts)
+        self._hosted, self.in_passes = iter(step.batches), True
+
+    def _train(self, trainer: Trainer, step: Any, model: Any, inputs: Any, *rest: Any) -> Any:
+        assert self.startup.weighter is not None
+        if self.startup.skipper is not None:
+            self.startup.skipper.expect(next(self._hosted).inputs, inputs)
+        loss: torch.Tensor = self.startup.weighter.run(trainer, step, model, inputs, *rest)
+        return loss
+
+    @property
+    def loss_so_far(self) -> Any:
+        return self.startup.weighter.loss_so_far if self.startup.weighter else 0
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.in_passes = False
@@ -98,3 +117,19 @@ class StepFeed(TrainerCallback):
         self.meter.end_step()
         self.run.move_to(self.step.end)
         self.generators, state.epoch = None, self.run.epochs_done(state.max_steps)
+
+
+def _as_returned(step: Step, samples: list[Any]) -> Step:
+    """The step with the batches that an overridden `get_batch_samples` made of it."""
+    batches = step.batches
+    if len(samples) != len(batches):
+        if any(batch.is_filler for batch in batches):
+            raise ValueError(
+                "get_batch_samples changed the number of batches in a step that has fillers, so "
+                "these can't be left out of the loss. Set dataloader_drop_last=True."
+            )
+        batches = batches[-1:] * len(samples)
+    pairs = zip(batches, samples, strict=True)
+    return replace(
+        step, batches=tuple(b if b.is_filler else replace(b, inputs=s) for b, s in pairs)
+    )

@@ -1,6 +1,7 @@
 """The private members of Trainer that we override or call, each with its reason."""
 
 import inspect
+from typing import Any
 
 import transformers
 
@@ -24,12 +25,31 @@ PRIVATE_HOOKS = {
     ),
     "_save_checkpoint": ("model trial", "our state must be in the folder before it is whole"),
     "_save_rng_state": ("output_dir", "it writes each rank's last file"),
+    "_tune_save_checkpoint": ("checkpoint_dir", "Ray Tune saves through it alone"),
+    "_get_dataloader": (
+        "dataset description batch_size sampler_fn is_training dataloader_key",
+        "it lies below the public get_*_dataloader, so a parent's own loaders are kept",
+    ),
+    "_get_eval_sampler": ("eval_dataset", "a subclass that overrides it has batches of its own"),
+    "_prepare_inputs": ("inputs", "the trial's batches must be prepared like any other"),
     "_get_output_dir": ("trial", "it names the checkpoint's folder"),
     "_get_train_sampler": ("train_dataset", "a subclass that overrides it has batches of its own"),
-    "_get_num_items_in_batch": ("batch_samples device", "an evaluation's loss asks it for a count"),
+    "_get_num_items_in_batch": (
+        "batch_samples device",
+        "the trial and evaluations need a batch's count",
+    ),
     "_remove_unused_columns": ("dataset description", "our loaders must see the same columns"),
     "_get_collator_with_removed_columns": ("data_collator description", "likewise"),
 }
+
+
+def overrides(trainer: Any, name: str, below_the_mixin: bool = False) -> bool:
+    """Whether any class but Trainer and ours defines the method, or the instance holds one."""
+    classes = [kind for kind in type(trainer).__mro__ if name in vars(kind)]
+    is_ours = [kind.__module__.startswith("hf_samplers.") for kind in classes]
+    if below_the_mixin:  # those above can only reach Trainer's by calling ours
+        return classes[is_ours.index(True) + 1] is not transformers.Trainer
+    return name in vars(trainer) or is_ours.count(False) > 1
 
 
 def check_hooks() -> None:

@@ -1,5 +1,6 @@
 """The trainer's loaders, built from its arguments."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -11,18 +12,27 @@ import numpy as np
 from ..lengths.columns import ColumnChoice
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
-from ..lengths.sources import is_stream, measure
+from ..lengths.sources import check_one_split, is_stream, measure
 from ..loading.collating import BatchLayout, on_global_generators
 from ..loading.loader import StepLoader
 from ..loading.streams import StreamLoader
 from ..loading.tables import TableLoader
 from ..loading.world import World
 from ..planning.settings import Settings
+from ..planning.stock import stock_steps
+from ..planning.table import UnknownLengths
 from ..samplers.batch import PlannedBatchSampler
 from ..samplers.stream import NEED_A_TABLE, TokenBudgetStream
 from ..samplers.stream_source import from_datasets
-from .arguments import evaluation_settings, needing_a_table, option, training_settings
+from .fields import option
 from .measuring import KnownLengths, length_reader_for, lines_per_row
+from .options import (
+    asks_for_lengths,
+    evaluation_settings,
+    needing_a_table,
+    strategy_of,
+    training_settings,
+)
 
 # (data set, collator, purpose) → both, without the columns that the model doesn't take.
 ColumnRemover = Callable[[Any, Any, str], tuple[Any, Any]]
@@ -39,14 +49,40 @@ class LoaderFactory:
         self._trainer, self._remove_columns = trainer, remove_columns
         self._length_function, self._lengths = length_function, KnownLengths()
         self._kept: dict[str, tuple[Any, Settings, StepLoader[Any]]] = {}
+        self._inherited: dict[str, Any] = {}
+        self._saved: list[Settings] = []
 
-    def for_training(self) -> StepLoader[Any]:
-        args, dataset = self._trainer.args, self._trainer.train_dataset
-        if dataset is None:
-            raise ValueError("Training needs a train_dataset.")
+    def inherit(self, saved: list[Settings]) -> None:
+        """A run that names no strategy keeps that of the checkpoint, saved under these settings."""
+        args, self._saved, self._inherited = self._trainer.args, saved, {}
+        names_none = not (option(args, "batching_strategy") or option(args, "max_tokens_per_batch"))
+        if saved and names_none and not (saved[-1].strategy == "random" or saved[-1].stock_tail):
+            last = saved[-1]
+            self._inherited = {"batching_strategy": last.strategy}
+            if last.strategy == "token_budget":
+                self._inherited |= {
+                    "max_tokens_per_batch": last.max_tokens,
+                    "batch_cost": last.cost,
+                }
+
+    @property
+    def args(self) -> Any:
+        if not self._inherited:
+            return self._trainer.args
+        args = copy.copy(self._trainer.args)
+        vars(args).update(self._inherited)
+        return args
+
+    def for_training(self, dataset: Any, batch_size: int, seed: int) -> StepLoader[Any]:
+        """`seed` is the one that the stock Trainer's sampler would take."""
+        args = self.args
         settings = training_settings(args)
         settings = replace(settings, accumulation_steps=args.gradient_accumulation_steps)
+        if settings.strategy == "random":
+            settings = replace(settings, batch_size=batch_size, max_batch_size=None, seed=seed)
         loader = self._build(dataset, settings, training=True)
+        if self._saved and self._saved[-1].stock_tail and strategy_of(args) is None:
+            loader.deal(self._saved[-1].cost if loader.world.size > 1 else None)
         if (wanted := option(args, "tokens_per_step")) is not None:
             _meet_tokens_per_step(loader, wanted)
         loader.steps_per_epoch  # noqa: B018 - raises now if no step can be planned
@@ -54,8 +90,8 @@ class LoaderFactory:
 
     def for_evaluation(self, dataset: Any, budget: float | None, key: str | None) -> Any:
         """With persistent workers, the loader is kept under `key`."""
-        settings = evaluation_settings(self._trainer.args, budget)
-        if key is None or not self._trainer.args.dataloader_persistent_workers:
+        settings = evaluation_settings(self.args, budget)
+        if key is None or not self.args.dataloader_persistent_workers:
             return self._build(dataset, settings, training=False)
         kept = self._kept.get(key)
         if kept is None or kept[0] is not dataset or kept[1] != settings:
@@ -63,8 +99,12 @@ class LoaderFactory:
         return self._kept[key][2]
 
     def _build(self, dataset: Any, settings: Settings, training: bool) -> StepLoader[Any]:
-        trainer, args, world = self._trainer, self._trainer.args, world_of(self._trainer)
-        collator = on_global_generators(trainer.data_collator)
+        check_one_split(dataset)
+        trainer, args, world = self._trainer, self.args, world_of(self._trainer)
+        as_stock = training and settings.strategy == "random"
+        collator = (
+            trainer.data_collator if as_stock else on_global_generators(trainer.data_collator)
+        )
         reader = length_reader_for(args, trainer.model, collator, self._length_function)
         purpose = "training" if training else "evaluation"
         workers = {
@@ -78,20 +118,39 @@ class LoaderFactory:
         seat = world.seat(settings.accumulation_steps)
         if is_stream(dataset):
             stream = self._stream(dataset, settings, reader, training)
-            stream.bind(seat, stream.settings)
+            is_own = stream is dataset or settings.strategy != "random"
+            stream.bind(seat, stream.settings if is_own else _read_by_step(stream.settings))
             # With one reader per rank, the rows' numbers are their places in the stream.
             workers["num_workers"] = min(args.dataloader_num_workers, np.inf if training else 1)
             _, collator = self._remove_columns(stream, collator, purpose)
             return StreamLoader(world, stream, collate_fn=collator, **workers)
-        lengths, columns = self._lengths.of(dataset, reader, keep=self._is_held(dataset))
-        settings = self._fitted(settings, dataset, lengths, columns)
+        lengths, columns = self._measure(dataset, reader, settings, training)
+        if not isinstance(lengths, UnknownLengths):
+            settings = self._fitted(settings, dataset, lengths, columns, training)
         if training:
             sampler = PlannedBatchSampler(lengths, settings, weights=self._weights(dataset))
         else:
             sampler = _evaluation_sampler(lengths, settings)
         sampler.bind(seat, sampler.planner.settings)
         dataset, collator = self._remove_columns(dataset, collator, purpose)
-        return TableLoader(world, dataset, sampler, columns, collate_fn=collator, **workers)
+        loader = TableLoader(
+            world, dataset, sampler, columns, as_stock, collate_fn=collator, **workers
+        )
+        loader.evens_out = not training and settings.strategy == "random" and world.size > 1
+        return loader
+
+    def _measure(
+        self, dataset: Any, reader: LengthReader, settings: Settings, training: bool
+    ) -> tuple[Any, list[str]]:
+        """The stock batches need no lengths, but dealing them out to several ranks does."""
+        trainer, keep = self._trainer, self._is_held(dataset)
+        if settings.strategy != "random":
+            return self._lengths.for_grouping(dataset, reader, keep, training)
+        to_replay = not all(saved.keeps_order for saved in self._saved)
+        if training and (to_replay or asks_for_lengths(self.args)):
+            return self._lengths.of(dataset, reader, keep)
+        deals = training and world_of(trainer).size > 1 and strategy_of(self.args) is None
+        return self._lengths.if_known(dataset, reader, keep, at_any_price=deals)
 
     def _is_held(self, dataset: Any) -> bool:
         held = self._trainer.eval_dataset
@@ -103,23 +162,25 @@ class LoaderFactory:
     ) -> TokenBudgetStream:
         if isinstance(dataset, TokenBudgetStream):
             return dataset
-        if training and (names := needing_a_table(self._trainer.args)):
+        if training and (names := needing_a_table(self.args)):
             raise ValueError(
                 f"{names[0]} needs all rows at once, which a stream can't give. Do without it, "
                 "or load the data set as a table."
             )
-        sample: Measured = (np.zeros(1, np.int64), [])
-        # Another kind of source might not give a row again once it has been looked at.
-        rounds = BatchLayout.of(self._trainer.data_collator).multiple > 1 and from_datasets(dataset)
-        if rounds and (first := list(islice(dataset, 1))):
-            sample = reader.rows(first)
-        options = asdict(self._fitted(settings, dataset, *sample))
+        if settings.strategy != "random":
+            sample: Measured = (np.zeros(1, np.int64), [])
+            # Another kind of source might not give a row again once it has been looked at.
+            rounds = BatchLayout.of(self._trainer.data_collator).multiple > 1
+            if rounds and from_datasets(dataset) and (first := list(islice(dataset, 1))):
+                sample = reader.rows(first)
+            settings = self._fitted(settings, dataset, *sample, training)
+        options = asdict(settings)
         for name in ("strategy", "num_replicas", *NEED_A_TABLE):
             options.pop(name, None)
         return TokenBudgetStream(dataset, length_columns=reader, **options)
 
     def _weights(self, dataset: Any) -> np.ndarray | None:
-        column = option(self._trainer.args, "weight_column")
+        column = option(self.args, "weight_column")
         if column is None:
             return None
         try:
@@ -131,18 +192,31 @@ class LoaderFactory:
             ) from error
 
     def _fitted(
-        self, settings: Settings, dataset: Any, lengths: np.ndarray, columns: list[str]
+        self, settings: Settings, dataset: Any, lengths: Any, columns: list[str], training: bool
     ) -> Settings:
         """Allow for what the collator does to the batch's size."""
+        if settings.strategy == "random":
+            return stock_steps(settings, None)
         layout = BatchLayout.of(self._trainer.data_collator)
-        if layout.flattens and option(self._trainer.args, "batch_cost") is None:
+        if layout.flattens and option(self.args, "batch_cost") is None:
             settings = replace(settings, cost="sum")
+        if settings.cost == "sum" and not layout.flattens:
+            if training:
+                return settings  # the model skips the padding, so rounding it up adds nothing
+            settings = replace(settings, cost="padded")  # as an evaluation's logits are
         in_tokens = lengths.dtype.kind == "i" and not any("duration" in name for name in columns)
-        lines = lines_per_row(self._trainer.model, dataset, columns) if layout.multiple > 1 else 1
-        return layout.fitted(settings, in_tokens, lines)
+        return layout.fitted(settings, in_tokens, lines_per_row(dataset, columns, layout))
 
 
-def _evaluation_sampler(lengths: np.ndarray, settings: Settings) -> PlannedBatchSampler:
+def _read_by_step(settings: Settings) -> Settings:
+    """The stock Trainer reads no further ahead, and a source may react to the training."""
+    rows = settings.most_rows * settings.accumulation_steps
+    return replace(settings, strategy="random", sort_window=rows)
+
+
+def _evaluation_sampler(lengths: Any, settings: Settings) -> PlannedBatchSampler:
+    if settings.strategy == "random":
+        return PlannedBatchSampler(lengths, settings)
     sampler = PlannedBatchSampler(lengths, replace(settings, oversize="alone"))
     table = sampler.planner.table
     if len(table.oversize) and settings.oversize == "error":

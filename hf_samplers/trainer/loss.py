@@ -1,82 +1,59 @@
 """Weigh each batch's loss, so that a step's gradient is that of one big batch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..loading.loss_trial import LossRule
 from ..loading.step import Batch, Step
-from ..loading.units import IGNORED, count_items
+from ..loading.units import IGNORED
 from ..loading.world import World
 from .standins import BatchAccelerator, standing_in
 
 
-@dataclass(frozen=True)
-class LossRule:
-    """How a trainer's loss depends on its batch."""
-
-    unit: str
-    label_key: str = "labels"
-    scales_itself: bool = False  # with Trainer's own handling of num_items_in_batch
-    takes_count: bool = True
-
-    def count(self, inputs: Any, rows: int) -> int:
-        return count_items(inputs, rows, self.unit, self.label_key)
-
-    def own_count(self, inputs: Any, count: float, device: torch.device) -> torch.Tensor | None:
-        """The `num_items_in_batch` that makes a loss its batch's mean."""
-        if not self.takes_count or "labels" not in inputs:
-            return None
-        return torch.tensor(max(int(count), 1), device=device)
-
-
-def labels_of(inputs: Any) -> dict[str, torch.Tensor]:
+def _labels_of(inputs: Any) -> dict[str, torch.Tensor]:
     names = ("labels", "shift_labels") if isinstance(inputs, Mapping) else ()
     return {name: inputs[name] for name in names if torch.is_tensor(inputs.get(name))}
 
 
 def as_counted(batch: Batch, inputs: Any) -> Any:
     """Trainer counts a step's labels, and a filler's must not be among them."""
-    if not batch.is_filler or not (labels := labels_of(inputs)):
+    if not batch.is_filler or not (labels := _labels_of(inputs)):
         return inputs
     return {**inputs, **{name: torch.full_like(own, IGNORED) for name, own in labels.items()}}
 
 
-@contextmanager
-def as_batch_mean(trainer: Any, batch: Batch, factor: float = 1) -> Iterator[None]:
-    """Within this, a loss has no factor for the ranks, and may gather rows of any number."""
-    accelerator = BatchAccelerator(trainer.accelerator, batch.is_filler, factor)
-    with (
-        standing_in(trainer, accelerator=accelerator),
-        standing_in(trainer.args, average_tokens_across_devices=False),
-    ):
-        yield
-
-
 class LossWeighter:
-    """Each loss is made its own batch's mean, and its backward passes get the batch's weight."""
+    """Scales every backward pass of a batch, and the loss that is logged for it.
 
-    def __init__(self, world: World, rule_for: Callable[[Any], LossRule]) -> None:
-        self._world, self._rule_for = world, rule_for
+    Args:
+        rule: How the loss depends on its batch.
+        weighs: Otherwise Trainer's own scaling stays, and only fillers are left out.
+        own_step: Whether `training_step` is overridden, and so may scale in a way of its own.
+    """
+
+    def __init__(self, world: World, rule: LossRule, weighs: bool, own_step: bool) -> None:
+        self._world, self._rule, self._weighs, self._own_step = world, rule, weighs, own_step
         self._due: Iterator[Batch] = iter(())
+        self._counts = np.zeros((1, 1))
         self.batch: Batch | None = None  # the one that runs
         self.loss_so_far: Any = 0  # in this step
 
     def count(self, step: Step) -> list[float]:
-        self._rule = self._rule_for(step.batches[0].inputs)
-        return [
-            0 if batch.is_filler else self._rule.count(batch.inputs, len(batch.lengths))
-            for batch in step.batches
-        ]
+        def count(batch: Batch) -> int:
+            return self._rule.count(batch.inputs, len(batch.lengths)) if self._weighs else 1
+
+        return [0 if batch.is_filler else count(batch) for batch in step.batches]
 
     def open(self, step: Step, counts: np.ndarray) -> None:
         """`counts` has a line from `count` for each rank."""
         own, adds_up = counts[self._world.rank].tolist(), self._rule.unit == "sum"
         step = step.weighed(own, float(counts.sum()), self._world.size, adds_up)
-        self._due, self.batch, self.loss_so_far = iter(step.batches), step.batches[0], 0
+        self._due, self._counts = iter(step.batches), counts
+        self.batch, self.loss_so_far = step.batches[0], 0
 
     def run(
         self,
@@ -88,25 +65,73 @@ class LossWeighter:
     ) -> torch.Tensor:
         """`training_step` on the step's next batch."""
         self.batch = batch = next(self._due)
-        if batch.is_filler and (labels := labels_of(batch.inputs)):
+        if batch.is_filler and (labels := _labels_of(batch.inputs)):
             inputs = {**inputs, **{k: v.to(trainer.args.device) for k, v in labels.items()}}
-        if self._rule.scales_itself and not batch.is_filler:
-            with standing_in(trainer, accelerator=BatchAccelerator(trainer.accelerator, False)):
-                loss = training_step(model, inputs, num_items_in_batch)
-        else:
-            count = self._rule.own_count(inputs, batch.count, trainer.args.device)
-            factor = batch.weight * _divisor(trainer, count)
-            with as_batch_mean(trainer, batch, factor):
-                loss = training_step(model, inputs, count)
+        with ExitStack() as stack:
+            if not self._weighs:
+                factor = self._stock_factor(batch)
+            else:
+                across_ranks = trainer.args.average_tokens_across_devices
+                stack.enter_context(standing_in(trainer.args, average_tokens_across_devices=False))
+                if self._own_step and not self._rule.uses_count and _is_declarable(trainer):
+                    stack.enter_context(standing_in(trainer, loss_is_scaled_for_ga=False))
+                    declared = False
+                else:
+                    declared = getattr(trainer, "loss_is_scaled_for_ga", None) is True
+                num_items_in_batch, factor = self._scaling(
+                    trainer, batch, num_items_in_batch, across_ranks, declared
+                )
+            if factor != 1 or self._world.size > 1:
+                accelerator = BatchAccelerator(trainer.accelerator, batch.is_filler, factor)
+                stack.enter_context(standing_in(trainer, accelerator=accelerator))
+                if self._own_step and factor != 1:
+                    stack.enter_context(accelerator.weighing_other_passes(model))
+            loss = training_step(model, inputs, num_items_in_batch)
+        if factor != 1:
             loss = loss * factor if factor else torch.zeros_like(loss)
         self.loss_so_far += loss.detach().nan_to_num(0, 0, 0)
         return loss
 
+    def _stock_factor(self, batch: Batch) -> float:
+        """The real batches of a step with fillers share its weight, unless a count sees to that."""
+        if batch.is_filler or self._rule.uses_count or self._rule.unit == "sum":
+            return float(not batch.is_filler)
+        return float(self._counts.size / self._counts.sum())
 
-def _divisor(trainer: Any, count: Any) -> int:
-    """What Trainer divides a loss by before the backward pass."""
+    def _scaling(
+        self, trainer: Any, batch: Batch, items: Any, across_ranks: bool, declared: bool
+    ) -> tuple[Any, float]:
+        """The `num_items_in_batch` to pass, and the factor that makes the batch's share right."""
+        rule, ranks, total = self._rule, self._world.size, float(self._counts.sum())
+        rounds = self._counts.shape[1]
+        # What `items` stands for, in our own count.
+        basis = (
+            total if across_ranks else self._counts[self._world.rank].sum() / self._world.members
+        )
+        if items is None and rule.uses_count:
+            items, basis = torch.tensor(total, device=trainer.args.device), total
+        divisor = _divisor(trainer, items, rounds)
+        if not batch.weight:
+            # A division by no labels would put NaN into the gradient.
+            return (items if items is None else items + 1), 0.0
+        if rule.uses_count and not self._own_step:
+            return items, ranks * divisor * basis / total
+        if items is not None and self._own_step:
+            # As if all batches were like this one. A sum divided by that is the mean divided by the
+            # accumulation, so it doesn't matter which of the two the step computes.
+            items = items * (batch.count * rounds / basis / (divisor if rule.uses_count else 1))
+        is_divided = rule.uses_count or (declared and rule.unit != "sum")
+        return items, batch.weight * (rounds if is_divided else divisor)
+
+
+def _is_declarable(trainer: Any) -> bool:
+    return getattr(trainer, "loss_is_scaled_for_ga", False) is None
+
+
+def _divisor(trainer: Any, items: Any, rounds: int) -> int:
+    """What Trainer's own `training_step` divides a loss by."""
     is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
     if is_scaled is None:
-        counted = trainer.model_accepts_loss_kwargs and count is not None
+        counted = trainer.model_accepts_loss_kwargs and items is not None
         is_scaled = counted or trainer.compute_loss_func is not None
-    return 1 if is_scaled else int(trainer.current_gradient_accumulation_steps)
+    return 1 if is_scaled else rounds

@@ -1,22 +1,27 @@
 """Which lengths count for a given model."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import length_hint
 from typing import Any
 
 import numpy as np
-from datasets import Dataset
+from accelerate.utils import extract_model_from_parallel
+from transformers.trainer_utils import unwrap_peft_model
 
 from ..lengths.checks import warn_if_padded
 from ..lengths.columns import DEFAULT_COLUMNS, ColumnChoice, first_of
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
-from ..lengths.sources import is_stream
-from ..loading.units import unwrapped
+from ..lengths.sources import is_a, is_quick_to_measure, is_stream, real_lengths, row_count
+from ..loading.collating import BatchLayout
+from ..planning.table import UnknownLengths
+from ..samplers.rng import borrowed
 from ..samplers.stream_source import from_datasets
-from .arguments import option
+from .fields import option
 
 _ANSWERS = ["chosen_ids", "rejected_ids"]
 _PREFERENCE = ["prompt_ids", *_ANSWERS]  # a reward model's answers include the prompt
@@ -58,9 +63,12 @@ def length_reader_for(
         named = args.length_column_name
     pairs = partial(_as_pairs, getattr(collator, "max_length", None))
     if function is not None or named is not None:
-        pads_together = type(collator).__name__ == "DataCollatorForPreference"
+        pads_together = any(
+            is_a(collator, f"trl.trainer.{name}_trainer", "DataCollatorForPreference")
+            for name in ("dpo", "reward")
+        )
         return LengthReader(ColumnChoice(named), function, pairs if pads_together else None)
-    model, _ = unwrapped(model)
+    model = unwrap_peft_model(extract_model_from_parallel(model, keep_torch_compile=False))
     config = getattr(model, "config", None)
     main_input = getattr(model, "main_input_name", "input_ids")
     if main_input == "pixel_values" or getattr(config, "model_type", None) == "whisper":
@@ -70,14 +78,17 @@ def length_reader_for(
     return LengthReader(_ModelColumns(main_input, has_target), combine=pairs)
 
 
-def lines_per_row(model: Any, dataset: Any, columns: list[str]) -> int:
-    """How many lines of a batch one row's length stands for."""
+def lines_per_row(dataset: Any, columns: list[str], layout: BatchLayout) -> int:
+    """How many lines of a batch, each rounded up alone, one row's length stands for."""
     if columns == [PAIRS]:
         return 2
-    has_choices = type(unwrapped(model)[0]).__name__.endswith("MultipleChoice")
-    if has_choices and (from_datasets(dataset) or not is_stream(dataset)):
-        return len(next(iter(dataset))["input_ids"])
-    return 1
+    can_peek = from_datasets(dataset) or not is_stream(dataset)
+    if layout.multiple == 1 or not can_peek:
+        return 1
+    with borrowed(0):
+        row = next(iter(dataset)) if is_stream(dataset) else dataset[0]
+    ids: Any = row.get("input_ids", ()) if isinstance(row, Mapping) else ()
+    return len(ids) if len(ids) and np.ndim(ids[0]) else 1  # the choices of a multiple choice
 
 
 class KnownLengths:
@@ -90,16 +101,35 @@ class KnownLengths:
         version = (length_hint(dataset), getattr(dataset, "_fingerprint", None))
         if (known := self._known.get(id(dataset))) is not None and known[1] == version:
             return known[2]
-        lengths, columns = reader.dataset(dataset)
+        measured = reader.dataset(dataset)
+        if keep and (reader.function or not is_quick_to_measure(dataset)):
+            self._known[id(dataset)] = (dataset, version, measured)
+        return measured
+
+    def for_grouping(
+        self, dataset: Any, reader: LengthReader, keep: bool, training: bool
+    ) -> Measured:
+        lengths, columns = self.of(dataset, reader, keep)
         if columns:
             warn_if_padded(lengths, columns)
         empty = np.flatnonzero(lengths.reshape(len(lengths), -1)[:, 0] == 0)
-        if len(empty):
+        if training and len(empty):
             raise ValueError(
                 f"{len(empty)} of {len(lengths)} rows have length 0, first of all row {empty[0]}. "
                 "Grouped by length they would make an empty batch. Filter them out."
             )
-        in_arrow = isinstance(dataset, Dataset) and dataset.format["type"] != "custom"
-        if keep and (reader.function or not in_arrow):
-            self._known[id(dataset)] = (dataset, version, (lengths, columns))
         return lengths, columns
+
+    def if_known(
+        self, dataset: Any, reader: LengthReader, keep: bool, at_any_price: bool
+    ) -> tuple[np.ndarray | UnknownLengths, list[str]]:
+        """Real lengths, where they only help. Unless `at_any_price`, no row is fetched for them."""
+        rows = row_count(dataset)
+        if at_any_price or (is_quick_to_measure(dataset) and not reader.function):
+            with suppress(ValueError, TypeError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                lengths, columns = self.of(dataset, reader, keep)
+                is_padded = lengths.ndim == 1 and lengths.min() == lengths.max()
+                real = real_lengths(dataset) if is_padded else None
+                return (lengths if real is None else real), columns
+        return UnknownLengths(rows), []

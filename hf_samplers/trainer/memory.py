@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
+from ..loading.units import tensor_in
 from ..planning import advice
 from .feed import StepFeed
 
@@ -25,6 +26,7 @@ class MemoryGuard:
 
     def __init__(self) -> None:
         self._asked: list[Any] | None = None
+        self._lowered: list[Any] | None = None
 
     def asked_budget(self, args: Any) -> float | None:
         budget: float | None = (self._asked or _sizes(args))[0]
@@ -35,6 +37,8 @@ class MemoryGuard:
 
     def adopt(self, args: Any, notes: dict[str, Any]) -> None:
         """Don't run out of memory again to find what a checkpoint already knows."""
+        if self._lowered != _sizes(args):  # the user, or a search, has asked for others since
+            self._asked = None
         if can_lower(args) and notes.get("asked_sizes") == _sizes(args):
             self._set(args, dict(zip(_SIZES, notes["sizes"], strict=True)))
 
@@ -43,6 +47,7 @@ class MemoryGuard:
         for name, size in sizes.items():
             if size is not None:
                 setattr(args, name, size)
+        self._lowered = _sizes(args)
 
     def lower(self, args: Any, feed: StepFeed, error: RuntimeError) -> None:
         """Set smaller sizes for the step that failed to run again with, or raise."""
@@ -54,6 +59,8 @@ class MemoryGuard:
                 "auto_find_batch_size can't help. For an evaluation, set a lower "
                 "eval_max_tokens_per_batch. Then resume from the last checkpoint."
             ) from error
+        if can_lower(args) and not feed.startup.keeps_loss_whole(feed.run.loader):
+            raise error  # Trainer's own retry starts over with smaller steps
         smaller = feed.run.loader.smaller() if can_lower(args) else None
         if smaller is None:
             raise _NoRetryError(_describe_failed_batch(args, feed)) from error
@@ -71,8 +78,12 @@ def _sizes(args: Any) -> list[Any]:
 
 
 def _describe_failed_batch(args: Any, feed: StepFeed) -> str:
-    assert feed.weighter.batch is not None
-    loader, lengths = feed.run.loader, feed.weighter.batch.lengths
+    loader, weighter = feed.run.loader, feed.startup.weighter
+    assert weighter is not None and weighter.batch is not None
+    batch = weighter.batch
+    lengths, ids = batch.lengths, tensor_in(batch.inputs, "input_ids")
+    if not loader.has_lengths and ids is not None:
+        lengths = lengths * ids.shape[-1]
     longest = " + ".join(f"{length:g}" for length in lengths.max(axis=0))
     size = "max_tokens_per_batch" if loader.settings.max_tokens else "per_device_train_batch_size"
     remedy = (

@@ -12,14 +12,19 @@ from ..loading.outputs import PADDING, each, in_row_order, take_rows
 from .measuring import PAIRS
 
 
-def by_row(value: Any, loader: StepLoader[Any]) -> Any:
+def by_row(value: Any, loader: StepLoader[Any], is_output: bool = True) -> Any:
     """Give every tensor in `value` one entry per row of the loader's batch along its first axis."""
     if isinstance(value, Mapping):
-        return {name: by_row(item, loader) for name, item in value.items()}
+        return {
+            name: by_row(item, loader, is_output and name not in ("label_ids", "inputs"))
+            for name, item in value.items()
+        }
     if isinstance(value, tuple | list):
-        if value and isinstance(value[0], str):
+        # A model's list holds layers, and a collator's holds rows, as in object detection.
+        of_rows = isinstance(value, list) and len(value) == len(loader.batch.lengths)
+        if (of_rows and not is_output) or (value and isinstance(value[0], str)):
             return list(value)
-        return tuple(by_row(item, loader) for item in value)
+        return tuple(by_row(item, loader, is_output) for item in value)
     if value is None:
         return None
     assert loader.current is not None
@@ -38,7 +43,8 @@ def by_row(value: Any, loader: StepLoader[Any]) -> Any:
     raise ValueError(
         f"An output of shape {tuple(tensor.shape)} has no entry for each of {rows} rows, "
         "so it can't be put in row order. Leave it out with ignore_keys, or reshape it in "
-        "preprocess_logits_for_metrics."
+        "preprocess_logits_for_metrics. If the collator drops or adds rows, evaluate without a "
+        "budget and a strategy."
     )
 
 

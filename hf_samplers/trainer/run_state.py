@@ -1,27 +1,19 @@
 """Where a run stands, how long it is, and how a checkpoint holds that."""
 
+import copy
 import math
 import warnings
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
-from transformers.trainer import TRAINER_STATE_NAME
-
-from ..loading.files import STATE_FILE, read_json, write_json
+from ..loading.files import STATE_FILE
 from ..loading.loader import StepLoader
 from ..loading.summary import log_changes
 from ..planning.bookmark import Place
-from ..planning.state import seal, unseal
-from . import checkpoints
+from ..planning.settings import Settings
+from .saving import Saved
 from .schedule import RatePacer, Schedule
 from .stock import stock_position
-
-
-def saved_run(checkpoint: Path | None) -> dict[str, Any]:
-    """What a checkpoint of ours says about its run. Empty for any other."""
-    path = checkpoint and checkpoint / checkpoints.RUN_FILE
-    return unseal("run", read_json(path)) if path and path.exists() else {}
 
 
 class RunState:
@@ -31,6 +23,7 @@ class RunState:
         self.args, self.loader = args, loader
         self.schedule = Schedule(Fraction(loader.steps_per_epoch or args.max_steps))
         self._saved_rate_place: Fraction | None = None
+        self._saved_under: Settings | None = None
         self._pacer: RatePacer | None = None
 
     @property
@@ -45,11 +38,11 @@ class RunState:
         loader.load_state_dict(self.loader.state_dict())
         self.loader = loader
 
-    def start(self, checkpoint: Path | None, values: Any, may_shrink: bool) -> tuple[Any, ...]:
+    def start(self, saved: Saved, values: Any, may_shrink: bool) -> tuple[Any, ...]:
         """Go to the checkpoint, and correct the `values` that Trainer derives from `len()`."""
         epochs, per_epoch, rows, samples, step_rows, batches, _ = values
         step = self.loader.world.agree(
-            lambda: self._restore(checkpoint) if checkpoint else 0,
+            lambda: self._restore(saved) if saved.folder else 0,
             lambda step: {"the checkpoint's step": step},
         )
         max_steps = self.lay_out(step)
@@ -58,41 +51,53 @@ class RunState:
                 beyond = max(0, max_steps - step - (self.position.steps_left or 0))
                 epochs = self.position.epoch + 1 + math.ceil(beyond / per_epoch)
             self.loader.check_epochs(range(self.position.epoch + 1, epochs))
-            step_rows = max(1, round(copies / per_epoch))
-            samples = round(max_steps * copies / per_epoch)
+            if self.loader.settings.strategy != "random" or copies != rows:
+                step_rows = max(1, round(copies / per_epoch))
+                samples = round(max_steps * copies / per_epoch)
             if may_shrink and self.args.max_steps > 0:
                 epochs *= 2  # smaller batches can make an epoch fewer steps
         return epochs, per_epoch, rows, samples, step_rows, batches, max_steps
 
-    def _restore(self, folder: Path) -> int:
+    def _restore(self, saved: Saved) -> int:
         """Move the loader and the schedule to the checkpoint, and return its step."""
-        state, saved, loader = (
-            read_json(folder / TRAINER_STATE_NAME),
-            saved_run(folder),
-            self.loader,
-        )
+        state, run, loader = saved.trainer_state, saved.run, self.loader
         step = int(state["global_step"])
-        if saved:
-            per_epoch, place = Fraction(saved["steps_per_epoch"]), Fraction(saved["place"])
-            self._saved_rate_place = Fraction(saved["rate_place"])
+        if "place" in run:
+            per_epoch, place = Fraction(run["steps_per_epoch"]), Fraction(run["place"])
+            self._saved_rate_place = Fraction(run["rate_place"])
         else:
             per_epoch = state["max_steps"] / Fraction(self.args.num_train_epochs or 1)
             place = Fraction(step)
-        self.schedule = Schedule(per_epoch, step, place)
+        self.schedule = Schedule(per_epoch, step, place, skipped=Fraction(run.get("skipped", 0)))
         if self.args.ignore_data_skip:
             loader.set_epoch(math.floor(state["epoch"] or 0))
-        elif (folder / STATE_FILE).exists():
-            loader.load_state_dict(read_json(folder / STATE_FILE))
-        elif saved:
+        elif saved.position is not None:
+            loader.load_state_dict(saved.position)
+            self._saved_under = self.position.saved_under
+        elif "place" in run:
             raise ValueError(
-                f"{folder} is incomplete: {STATE_FILE} is missing. Resume from another."
+                f"{saved.folder} is incomplete: {STATE_FILE} is missing. Resume from another."
             )
         else:
-            self.move_to(stock_position(loader, folder, state))
-        log_changes(self.position, loader.settings, loader.world.accelerator)
+            self.move_to(stock_position(loader, saved, self.args))
         if self.position.finished:
             loader.set_epoch(loader.epoch + 1)
         return step
+
+    def begin_epoch(self, epoch: int) -> None:
+        if epoch > self.position.epoch:
+            self.schedule = self._after_epoch()
+        self.loader.set_epoch(epoch)
+
+    def _after_epoch(self) -> Schedule:
+        """A callback may end an epoch early. The rate then keeps its pace, as under Trainer."""
+        return self.schedule.without(self.position.steps_left or 0)
+
+    def at_next_epoch(self) -> "RunState":
+        other = copy.copy(self)
+        other.schedule, other.loader = self._after_epoch(), self.loader.detached()
+        other.loader.set_epoch(self.position.epoch + 1)
+        return other
 
     def lay_out(self, step: int) -> int:
         """The run's last step as seen from `step`, with the schedule fitted to it."""
@@ -114,12 +119,13 @@ class RunState:
         return self.schedule.length(self.args.num_train_epochs)
 
     def pace(self, scheduler: Any, is_ours: bool, state: Any) -> None:
+        log_changes(self._saved_under, self.loader.settings, self.loader.world.accelerator)
         self._pacer = RatePacer(scheduler, is_ours, state)
         place = Fraction(self._pacer.count)
         if state.global_step and not place:
             warnings.warn(
-                "The checkpoint holds no optimizer or scheduler (save_only_model), so both start "
-                "anew. The rows go on exactly.",
+                "The checkpoint holds no optimizer or scheduler, so both start anew. The rows go "
+                "on exactly.",
                 stacklevel=2,
             )
         elif self._saved_rate_place is not None and self.args.max_steps <= 0:
@@ -132,11 +138,13 @@ class RunState:
             return position.epoch + position.step / max_steps
         return position.epoch + (1.0 if position.share is None else position.share)
 
-    def save(self, folder: Path, step: int, notes: dict[str, Any]) -> None:
-        record = {
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def record(self, step: int) -> dict[str, str]:
+        return {
             "steps_per_epoch": str(self.schedule.steps_per_epoch),
             "place": str(self.schedule.at(step)),
+            "skipped": str(self.schedule.skipped),
             "rate_place": str(self._pacer.place if self._pacer else step),
         }
-        write_json(folder / STATE_FILE, self.loader.state_dict())
-        write_json(folder / checkpoints.RUN_FILE, seal("run", {**record, **notes}))

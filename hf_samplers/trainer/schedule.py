@@ -20,6 +20,10 @@ class Schedule:
     step: int = 0
     place: Fraction = Fraction(0)  # on the first schedule, at `step`
     pace: Fraction = Fraction(1)
+    skipped: Fraction = Fraction(0)  # what epochs that ended early have left of it
+
+    def without(self, steps: int) -> "Schedule":
+        return replace(self, skipped=self.skipped + steps * self.pace)
 
     def length(self, epochs: float) -> int:
         return math.ceil(round(epochs * self.steps_per_epoch, 9))
@@ -30,7 +34,8 @@ class Schedule:
     def stretched(self, step: int, last_step: int, epochs: float) -> "Schedule":
         """From `step` on, at the pace that reaches the schedule's end at `last_step`."""
         place = self.at(step)
-        pace = max(self.length(epochs) - place, Fraction(0)) / max(last_step - step, 1)
+        left = max(self.length(epochs) - self.skipped - place, Fraction(0))
+        pace = left / max(last_step - step, 1)
         return replace(self, step=step, place=place, pace=pace)
 
 

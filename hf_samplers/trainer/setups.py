@@ -1,58 +1,87 @@
-"""Set-ups under which the trainer couldn't keep its promises."""
+"""Set-ups in which our batches can't be used, and what the others need before training starts."""
 
+import warnings
 from typing import Any
 
 from accelerate.utils import model_has_dtensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.integrations.fsdp import is_fsdp_managed_module
+from transformers.trainer_utils import has_length
 
-from ..lengths.sources import check_one_split, is_stream
-from ..loading.units import SHIFTED, unit_of_model
-from ..loading.world import World, check_setup
-from .arguments import accumulation_for, option
+from ..lengths.sources import is_stream
+from ..loading.world import World, objection
+from ..samplers.stream import TokenBudgetStream
+from ..samplers.stream_source import from_datasets
+from .fields import option
+from .hooks import overrides
+from .options import accumulation_for, chooses_rows
+
+_WITHOUT_OPTIONS = "leave our options for batching unset, and the padding is skipped all the same"
 
 
-def check_trainer(trainer: Any) -> None:
-    check_setup(trainer.accelerator)
-    if trainer.args.n_gpu > 1:
-        raise ValueError(
-            f"One process sees {trainer.args.n_gpu} GPUs, so nn.DataParallel would cut each batch "
-            "apart. Start one process per GPU with `accelerate launch`, or set "
-            "CUDA_VISIBLE_DEVICES to one GPU."
+def why_not_ours(trainer: Any, training: bool) -> str | None:
+    """Why the trainer's batches can't be ours, and the remedy."""
+    args = trainer.args
+    if args.n_gpu > 1:
+        return (
+            f"One process sees {args.n_gpu} GPUs, so nn.DataParallel would cut each batch apart. "
+            "Start one process per GPU with `accelerate launch`, or set CUDA_VISIBLE_DEVICES to "
+            "one GPU."
         )
-    if not trainer.args.dataloader_in_order:
-        raise ValueError(
+    if not args.dataloader_in_order:
+        return (
             "dataloader_in_order=False lets batches change steps, so no position can be saved. "
             "Leave it on."
         )
+    for name in ("_get_train_sampler" if training else "_get_eval_sampler", "_get_dataloader"):
+        if overrides(trainer, name, below_the_mixin=name == "_get_dataloader"):
+            return (
+                f"{type(trainer).__name__} has a sampler of its own ({name}). Express it with "
+                f"weight_column or row_repeats, or {_WITHOUT_OPTIONS}."
+            )
+    return objection(trainer.accelerator)
 
 
-def check_training(trainer: Any, own_sampler: bool) -> None:
-    check_trainer(trainer)
-    check_one_split(trainer.train_dataset)
-    if is_stream(trainer.train_dataset) and trainer.args.max_steps <= 0:
-        raise ValueError("A stream's number of steps is unknown, so set max_steps.")
-    if own_sampler:
+def only_stock_can(trainer: Any, dataset: Any, training: bool) -> bool:
+    """Whether the stock steps over this data set are known only to the stock loader."""
+    args = trainer.args
+    if not is_stream(dataset):
+        is_sized = has_length(dataset) and len(dataset) > 0
+        return not is_sized if not training else not args.accelerator_config.use_seedable_sampler
+    if isinstance(dataset, TokenBudgetStream):
+        return False
+    # Its workers may each read their own rows, or not.
+    in_workers = args.dataloader_num_workers > 1 and not from_datasets(dataset)
+    return training and (has_length(dataset) or (in_workers and args.world_size == 1))
+
+
+def check_foreign_loader(trainer: Any, args: Any, loader: Any) -> None:
+    if chooses_rows(args):
         raise TypeError(
-            f"{type(trainer).__name__} has a sampler of its own (_get_train_sampler), which would "
-            "be ignored. If it is yours, remove it and express it with weight_column or "
-            "row_repeats. Otherwise use that trainer without the mixin."
-        )
-    counts_tokens = trainer.model_accepts_loss_kwargs and trainer.args.average_tokens_across_devices
-    if trainer.get_cp_size() > 1 and not (
-        counts_tokens and unit_of_model(trainer.model) == SHIFTED
-    ):
-        raise ValueError(
-            "Context parallelism needs a causal language model that takes num_items_in_batch, "
-            "and average_tokens_across_devices=True. Otherwise set cp_size=1."
+            f"{type(trainer).__name__} makes batches of its own (get_train_dataloader returned a "
+            f"{type(loader).__name__}), which our options would be ignored by. Return the loader "
+            f"from super().get_train_dataloader(), or {_WITHOUT_OPTIONS}."
         )
 
 
 def check_evaluation_sets(trainer: Any, world: World) -> None:
     """A row over the budget should stop the run now, not at its first evaluation."""
-    if trainer.args.eval_strategy != "no":
+    budget = option(trainer.args, "eval_max_tokens_per_batch")
+    if trainer.args.eval_strategy != "no" and (budget or chooses_rows(trainer.args)):
         names = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]
         world.agree(lambda: list(map(trainer.get_eval_dataloader, names)), lambda _: {})
+
+
+def warn_if_search_is_idle(args: Any, trial: Any, batch_size_before: int) -> None:
+    searched = "per_device_train_batch_size" in (getattr(trial, "params", trial) or ())
+    changed = args.per_device_train_batch_size != batch_size_before
+    budgeted = option(args, "batching_strategy") in (None, "token_budget")
+    if (searched or changed) and budgeted and option(args, "max_tokens_per_batch"):
+        warnings.warn(
+            "The search varies per_device_train_batch_size, which a budget ignores. Search "
+            "max_tokens_per_batch or tokens_per_step instead.",
+            stacklevel=2,
+        )
 
 
 def derive_accumulation(trainer: Any, ranks: int) -> None:

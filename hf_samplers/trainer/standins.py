@@ -1,12 +1,14 @@
 """What the trainer's own code finds in place of its attributes while one of our batches runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import recursively_apply
+from torch.utils._pytree import tree_leaves
+from transformers.integrations.fsdp import is_fsdp_managed_module
 
 
 @contextmanager
@@ -31,12 +33,39 @@ class BatchAccelerator:
 
     def __init__(self, accelerator: Accelerator, is_filler: bool, factor: float = 1) -> None:
         self._accelerator, self._is_filler, self._factor = accelerator, is_filler, factor
+        self._is_weighted = self._has_run = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        self._accelerator.backward(loss * self._factor, **kwargs)
+        self._is_weighted = self._has_run = True
+        try:
+            self._accelerator.backward(loss * self._factor, **kwargs)
+        finally:
+            self._is_weighted = False
+
+    @contextmanager
+    def weighing_other_passes(self, model: torch.nn.Module) -> Iterator[None]:
+        """A `training_step` may call `loss.backward()` itself. Then each gradient is weighted."""
+
+        def weigh(gradient: torch.Tensor) -> torch.Tensor | None:
+            self._has_run = True
+            return None if self._is_weighted else gradient * self._factor
+
+        hooks = [
+            weight.register_hook(weigh) for weight in model.parameters() if weight.requires_grad
+        ]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if not self._has_run and is_fsdp_managed_module(model):
+            raise ValueError(
+                "training_step ran no backward pass that can be weighted under FSDP. Call "
+                "self.accelerator.backward(loss) in place of loss.backward()."
+            )
 
     def gather(self, tensors: Any) -> Any:
         if self._accelerator.num_processes == 1:
@@ -44,9 +73,11 @@ class BatchAccelerator:
         return recursively_apply(self._gather, tensors, error_on_other_type=True)
 
     def gather_for_metrics(self, data: Any, use_gather_object: bool = False) -> Any:
-        if torch.is_tensor(data) and not use_gather_object:
-            return self.gather(data)
-        return self._accelerator.gather_for_metrics(data, use_gather_object)
+        plain = dict(data) if isinstance(data, Mapping) else data
+        if use_gather_object or not all(map(torch.is_tensor, tree_leaves(plain))):
+            data = [] if self._is_filler and isinstance(data, list) else data
+            return self._accelerator.gather_for_metrics(data, use_gather_object=True)
+        return self.gather(data)
 
     def _gather(self, tensor: torch.Tensor) -> Any:
         accelerator = self._accelerator
@@ -54,6 +85,8 @@ class BatchAccelerator:
             return accelerator.gather(tensor)
         ours = torch.tensor([[len(tensor), self._is_filler]], device=tensor.device)
         sizes, fillers = accelerator.gather(ours).T
+        if not fillers.any() and (sizes == len(tensor)).all():
+            return accelerator.gather(tensor.detach().contiguous())
         gathered = accelerator.gather(accelerator.pad_across_processes(tensor.detach()))
         kept = sizes if fillers.all() else sizes * (1 - fillers)
         most = len(gathered) // len(sizes)

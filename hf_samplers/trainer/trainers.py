@@ -1,10 +1,10 @@
 """The trainers. Their mixin forwards Trainer's hooks to objects that do the work."""
 
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from accelerate.utils import release_memory
 from datasets import Dataset
 from transformers import Seq2SeqTrainer, Trainer
@@ -12,25 +12,27 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from ..lengths.rows import RowLength
 from ..loading.loader import StepLoader
-from ..messages import logger
-from ..samplers.rng import borrowed
-from . import checkpoints, setups
+from ..loading.world import check_launch
+from . import setups
 from .callbacks import CheckpointAtStepEnd
-from .evaluation import Evaluator
+from .evaluation import Evaluator, tried_on_first_batch
 from .feed import StepFeed
+from .fields import option
 from .hooks import check_hooks
-from .inexact import LossRules
 from .loaders import LoaderFactory, world_of
-from .loss import LossWeighter
 from .memory import MemoryGuard, can_lower
-from .run_state import RunState, saved_run
+from .options import chooses_rows, strategy_of
+from .run_state import RunState
+from .saving import Saved, saving, saving_generators
+from .startup import Startup
+from .trial import Findings
 from .trl import BatchCounts
 
 _Base = Trainer if TYPE_CHECKING else object
 
 
 class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
-    """Gives any `Trainer` subclass our batches, loss weights, evaluation and resume.
+    """Makes any `Trainer` subclass skip padding, with our batches, loss weights and resume.
 
     Name it first among the bases.
 
@@ -42,11 +44,12 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
     def __init__(self, *args: Any, length_function: RowLength | None = None, **kwargs: Any) -> None:
         check_hooks()
         self._loaders = LoaderFactory(self, self._without_unused_columns, length_function)
-        self._loss_rules, self._batch_counts = LossRules(self), BatchCounts(self)
-        self._memory_guard = MemoryGuard()
-        self._feed: StepFeed | None = None
-        self._checkpoint: Path | None = None
-        self._starting = False
+        self._batch_counts, self._memory_guard = BatchCounts(self), MemoryGuard()
+        self._saved = Saved()
+        self._findings: Findings | None = None
+        self._startup: Startup | None = None
+        self._feed: StepFeed | None = None  # None while the batches are someone else's
+        self._before_loading: Any = None  # what train() has left for its own first loader to do
         super().__init__(*args, **kwargs)
         if (original := self.pop_callback(JITCheckpointCallback)) is not None:
             self.add_callback(CheckpointAtStepEnd(original, self._save_now))
@@ -58,89 +61,120 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             return self._remove_unused_columns(dataset, description=purpose), collator
         return dataset, self._get_collator_with_removed_columns(collator, purpose)
 
-    def get_train_dataloader(self) -> Any:
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Any = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Any:
+        args, world = self._loaders.args, world_of(self)
         # Only train()'s own call comes from all ranks. One rank may ask alone at other times.
-        if not self._starting:
-            return self._loaders.for_training()
-        self._starting = False
-        return world_of(self).agree(self._loaders.for_training, lambda loader: loader.facts())
+        starting = self._take_start() if is_training else False
+        budgeted = not is_training and option(args, "eval_max_tokens_per_batch")
+        reason = setups.why_not_ours(self, is_training)
+        if reason and (chooses_rows(args) or budgeted):
+            raise ValueError(reason)
+        stock_resumes = is_training and self._saved.needs_stock_loader(dataset)
+        is_stock = stock_resumes or setups.only_stock_can(self, dataset, is_training)
+        if reason or (is_stock and not (chooses_rows(args) or budgeted)):
+            arguments = (batch_size, sampler_fn, is_training, dataloader_key)
+            return super()._get_dataloader(dataset, description, *arguments)
+        if not is_training:
+            budget = self._memory_guard.asked_budget(args)
+            return self._loaders.for_evaluation(dataset, budget, dataloader_key)
+        seed = torch.initial_seed() % 2**62 if args.data_seed is None else args.data_seed
+        if not starting:
+            return self._loaders.for_training(dataset, batch_size, seed)
+        build = partial(self._loaders.for_training, dataset, batch_size, world.gather(seed)[0])
+        return world.agree(build, lambda loader: loader.facts())
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        key = eval_dataset if isinstance(eval_dataset, str) else ""
-        if key or eval_dataset is None:
-            eval_dataset = self.eval_dataset[key] if key else self.eval_dataset
-        if eval_dataset is None:
-            raise ValueError("Evaluation needs an eval_dataset.")
-        budget = self._memory_guard.asked_budget(self.args)
-        return self._loaders.for_evaluation(eval_dataset, budget, key)
-
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        budget = self._memory_guard.asked_budget(self.args)
-        return self._loaders.for_evaluation(test_dataset, budget, key=None)
+    def _take_start(self) -> bool:
+        """A search has set this trial's arguments by now, and not yet when `train` is called."""
+        pending, self._before_loading = self._before_loading, None
+        if pending is not None:
+            pending()
+            setups.derive_accumulation(self, world_of(self).size)
+            self._memory_guard.adopt(self.args, self._saved.run)
+            setups.check_evaluation_sets(self, world_of(self))
+        return pending is not None
 
     # Training
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        setups.check_training(self, own_sampler=self._overrides("_get_train_sampler"))
-        self._checkpoint = checkpoints.choose(resume_from_checkpoint, self.args.output_dir)
-        setups.derive_accumulation(self, world_of(self).size)
-        self._memory_guard.adopt(self.args, saved_run(self._checkpoint))
-        setups.check_evaluation_sets(self, world_of(self))
-        self._starting = True
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        check_launch(self.accelerator)
+        self._saved = Saved.chosen(resume_from_checkpoint, self.args)
+        self._loaders.inherit(self._saved.settings)
+        self._memory_guard.adopt(self.args, self._saved.run)
+        size = self.args.per_device_train_batch_size
+        self._before_loading = partial(setups.warn_if_search_is_idle, self.args, trial, size)
         try:
-            return super().train(self._checkpoint and str(self._checkpoint), *args, **kwargs)
+            output = super().train(self._saved.path, trial, *args, **kwargs)
+            return output and output._replace(training_loss=output.metrics["train_loss"])
         finally:
-            self.is_in_train = self._starting = False
-            self.pop_callback(StepFeed)
+            self.is_in_train, self._before_loading, self._saved = False, None, Saved()
+            self._end_run()
 
-    def _overrides(self, name: str) -> bool:
-        return getattr(type(self), name) is not getattr(Trainer, name)
+    def _end_run(self) -> None:
+        self.pop_callback(StepFeed)
+        if self._startup is not None:
+            self._startup.close()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        self._end_run()  # Trainer starts over after running out of memory
+        self._findings = Findings(self, world_of(self), self._saved.run.get("findings"))
+        self._startup = Startup(self, self._findings, strategy_of(self._loaders.args) is None)
+        self._feed = None
         if not isinstance(dataloader, StepLoader):
-            raise TypeError(
-                f"get_train_dataloader returned a {type(dataloader).__name__}, whose position is "
-                "unknown. Return the loader from super().get_train_dataloader()."
-            )
+            setups.check_foreign_loader(self, self._loaders.args, dataloader)
+            self._saved.check_same_batches(args)
+            return super().set_initial_training_values(args, dataloader)
         run = RunState(args, dataloader)
-        weighter = LossWeighter(dataloader.world, self._loss_rules.for_batch)
-        self._feed = StepFeed(run, weighter, self._batch_counts)
+        self._feed = StepFeed(run, self._startup, self._batch_counts)
         values = super().set_initial_training_values(args, dataloader)
-        return run.start(self._checkpoint, values, may_shrink=can_lower(args))
+        return run.start(self._saved, values, may_shrink=can_lower(args))
 
     def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        super()._init_training_state(max_steps, *args, **kwargs)
-        assert self._feed is not None
+        start: tuple[int, int] = super()._init_training_state(max_steps, *args, **kwargs)
+        self._saved.take_out_of(self.state)
+        if self._feed is None:
+            return start
         # This run's settings win over those that the checkpoint brought along.
         self.state.compute_steps(self.args, max_steps)
-        self.state.train_batch_size = self.args.train_batch_size
+        self.state.train_batch_size = self._train_batch_size
         self.callback_handler.callbacks.insert(0, self._feed)
         return self._feed.run.position.epoch, 0  # the loader is in place, so Trainer skips nothing
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
-        assert self._feed is not None
-        run, given = self._feed.run, self.lr_scheduler
         setups.let_model_be_wrapped(self)
+        if self._feed is None:
+            return super()._prepare_for_training(max_steps, *args, **kwargs)
+        run, given = self._feed.run, self.lr_scheduler
         prepared = super()._prepare_for_training(run.scheduler_steps, *args, **kwargs)
+        self._feed.startup.settle(run.loader)
         run.pace(self.lr_scheduler, self.lr_scheduler is not given, self.state)
+        self._saved.restore_collator(self)
         # A callback that takes a batch to look at must not move the run's position.
         self.callback_handler.train_dataloader = run.loader.detached()
-        if self.is_world_process_zero():
-            summary = run.loader.summary()
-            if summary.line and self.args.log_level not in ("warning", "error", "critical"):
-                logger.info(summary.line)
-            if summary.warning:
-                warnings.warn(summary.warning, stacklevel=2)
+        self._feed.startup.announce(run.loader)
         return prepared
 
     def _run_epoch(self, **kwargs: Any) -> None:
         """Present what is left of the epoch to Trainer as if it were a whole one."""
-        assert self._feed is not None
         feed = self._feed
+        if feed is None:
+            assert self._startup is not None
+            with self._startup.trying_first_batch():
+                super()._run_epoch(**kwargs)
+            return
         if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
             return
-        feed.run.loader.set_epoch(kwargs["epoch"])
+        feed.run.begin_epoch(kwargs["epoch"])
         while rest := feed.rest_of_epoch(self.state):
             try:
                 with feed.feeding(self):
@@ -151,7 +185,8 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             # Outside the handler, the failed pass's tensors are no longer held by its traceback.
             kwargs["model"].zero_grad()
             release_memory()
-            self._tr_loss -= feed.weighter.loss_so_far
+            self._tr_loss -= feed.loss_so_far
+            self._train_batch_size = self.state.train_batch_size = self.args.train_batch_size
             feed.go_on_with(self.get_train_dataloader(), self.callback_handler, self.state)
             kwargs["resume_from_checkpoint"] = None
 
@@ -171,49 +206,51 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
+        check_launch(self.accelerator)
         arguments = (description, prediction_loss_only, ignore_keys, metric_key_prefix)
         loop = partial(super().evaluation_loop, dataloader, *arguments)
-        if not isinstance(dataloader, StepLoader):
-            return loop()
-        setups.check_trainer(self)
-        world_of(self).agree(lambda: dataloader, lambda loader: loader.facts())
-        evaluator = Evaluator(self, dataloader, self._loss_rules.for_batch, self._batch_counts)
-        return evaluator.run(loop, description == "Prediction", metric_key_prefix)
+        if self._findings is None or not (self.is_in_train or self._findings.still_hold()):
+            self._findings = Findings(self, world_of(self))
+        with tried_on_first_batch(self, self._findings, dataloader) as find_rule:
+            if not isinstance(dataloader, StepLoader):
+                return loop()
+            world_of(self).agree(lambda: dataloader, lambda loader: loader.facts())
+            evaluator = Evaluator(self, dataloader, find_rule, self._batch_counts)
+            return evaluator.run(loop, description == "Prediction", metric_key_prefix)
 
     # Checkpoints
+
+    def _saving(self, parent: str) -> Any:
+        notes = self._memory_guard.notes(self.args)
+        notes["findings"] = self._findings and self._findings.to_dict()
+        folder = Path(parent, f"checkpoint-{self.state.global_step}")
+        return saving(self, folder, self._feed and self._feed.run, notes)
 
     def _save_now(self) -> None:
         self._save_checkpoint(self.model_wrapped, trial=None)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        step = self.state.global_step
-        if self.args.should_save and self._feed is not None:
-            folder = Path(self._get_output_dir(trial), f"checkpoint-{step}")
-            checkpoints.open_for_writing(folder)
-            self._feed.run.save(folder, step, self._memory_guard.notes(self.args))
-        self.accelerator.wait_for_everyone()
-        super()._save_checkpoint(model, trial)
+        with self._saving(self._get_output_dir(trial)):
+            super()._save_checkpoint(model, trial)
+
+    def _tune_save_checkpoint(self, checkpoint_dir: str) -> None:
+        with self._saving(checkpoint_dir):
+            super()._tune_save_checkpoint(checkpoint_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        with borrowed(device=self.args.device):
-            if self._feed is not None and self._feed.generators is not None:
-                self._feed.generators.restore()  # the unfinished step will run again
+        with saving_generators(self, Path(output_dir), self._feed and self._feed.generators):
             super()._save_rng_state(output_dir)
-        # These are each rank's last files. Only now may the checkpoint be finished.
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            checkpoints.write_manifest(Path(output_dir))
 
 
 class SortishTrainer(SortishTrainerMixin, Trainer):
-    """`Trainer` with batches of little padding, exact gradients and exact resume.
+    """`Trainer` without the padding, with exact gradients and exact resume.
 
     It takes `Trainer`'s arguments, and the `length_function` of `SortishTrainerMixin`.
     """
 
 
 class SortishSeq2SeqTrainer(SortishTrainerMixin, Seq2SeqTrainer):
-    """`Seq2SeqTrainer` with batches in which source and target lengths both count.
+    """`Seq2SeqTrainer` without the padding of sources and targets.
 
     It takes `Seq2SeqTrainer`'s arguments, and the `length_function` of `SortishTrainerMixin`.
     """

@@ -208,7 +208,7 @@ def _pads_to_64(rows):
         (DATA, {"dataloader_in_order": False}, "dataloader_in_order"),
         (
             DATA.add_column("length", [len(x) // 2 for x in DATA["labels"]]),
-            {"max_tokens_per_batch": 100},
+            {"max_tokens_per_batch": 100, "length_columns": ["length"]},
             r"shape \(\d+, \d+\).*predicted \(\d+, \d+\).*stale",
         ),
         (

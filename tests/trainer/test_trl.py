@@ -43,7 +43,7 @@ def texts(seed):
 
 
 def _step(folder, variant, ours):
-    """Three epochs of one step over all rows: in our batches, or in the stock trainer's single one."""
+    """Three epochs of one step over all rows: in our batches, or in one stock batch."""
     options = {**m.ONE_SGD_STEP, "bf16": False, "max_length": 30}
     options |= {"max_steps": 3, "learning_rate": 0.3}
     if ours:

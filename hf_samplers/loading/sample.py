@@ -1,0 +1,85 @@
+"""A few of the user's rows, to try things on without anyone noticing."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ..samplers.rng import borrowed
+from .units import lines_of, tensor_in
+
+SAMPLE_ROWS = 16
+_COPIED_UP_TO = 100_000  # items; anything larger is data, and no tally
+
+
+def scratch_copy(original: Any) -> Any:
+    """A copy with lists, dicts and tensors of its own, for code that notes things in them."""
+    if not hasattr(original, "__dict__") or isinstance(original, torch.nn.Module):
+        return original
+    twin = copy.copy(original)
+    if twin is not original:  # as a function is
+        vars(twin).update({name: _copied(value) for name, value in vars(twin).items()})
+        if hasattr(twin, "data_collator"):
+            twin.data_collator = scratch_copy(twin.data_collator)
+    return twin
+
+
+def _copied(value: Any, depth: int = 3) -> Any:
+    if type(value) is torch.Tensor and value.numel() <= _COPIED_UP_TO:
+        return value.detach().clone()
+    if not depth or not isinstance(value, dict | list | set | deque) or len(value) > _COPIED_UP_TO:
+        return value
+    twin = copy.copy(value)
+    if isinstance(twin, dict):
+        twin.update({key: _copied(item, depth - 1) for key, item in twin.items()})
+    return twin
+
+
+def select_lines(inputs: Mapping[str, Any], lines: Sequence[int]) -> dict[str, Any]:
+    """Some rows of a collated batch, without the padding on the right that none of them needs."""
+    count, chosen = lines_of(inputs), dict(inputs)
+    for name, value in inputs.items():
+        if torch.is_tensor(value) and value.ndim and len(value) == count:
+            chosen[name] = value[list(lines)]
+        elif isinstance(value, list) and len(value) == count:
+            chosen[name] = [value[line] for line in lines]
+    mask = tensor_in(chosen, "attention_mask")
+    if mask is None or mask.ndim != 2 or not mask.any():
+        return chosen
+    width = int(mask.any(dim=0).nonzero().max()) + 1
+    for name, value in chosen.items():
+        if torch.is_tensor(value) and value.shape[:2] == mask.shape:
+            chosen[name] = value[:, :width].contiguous()
+    return chosen
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """If the data's longest row is known, it is the first of `rows`."""
+
+    rows: list[Any]
+    collate: Callable[[list[Any]], Any]
+
+    def collated(self, numbers: Sequence[int], seed: int = 0) -> Any:
+        with borrowed(seed):
+            # Some collators take keys out of the rows that they are given.
+            return scratch_copy(self.collate)([copy.copy(self.rows[row]) for row in numbers])
+
+    def part(self, numbers: Sequence[int]) -> Any:
+        """A batch in which each row is as in every other, though the collator masks at random."""
+        if self._drawn is None:
+            return self.collated(numbers)
+        return select_lines(self._drawn, numbers)
+
+    @cached_property
+    def _drawn(self) -> Any:
+        first, second = (self.collated(range(len(self.rows)), seed) for seed in (0, 1))
+        if not isinstance(first, Mapping) or lines_of(first) != len(self.rows):
+            return None
+        pairs = zip(tree_leaves(dict(first)), tree_leaves(dict(second)), strict=False)
+        return None if all(a.equal(b) for a, b in pairs if torch.is_tensor(a)) else first

@@ -1,0 +1,100 @@
+"""From training arguments to the planner's settings."""
+
+import math
+from typing import Any
+
+from ..planning.settings import Settings
+from ..samplers.stream import NEED_A_TABLE
+from .fields import is_set, option
+
+# Training arguments that are sampler keywords under another name, or the same.
+_KEYWORDS = {
+    "max_batch_size": "max_batch_size",
+    "length_scales": "length_scales",
+    "length_tolerance": "length_tolerance",
+    "sort_window": "sort_window",
+    "max_row_length": "max_row_length",
+    "oversize": "oversize",
+    "batch_cost": "cost",
+    "quadratic_length": "quadratic_length",
+    "rows_per_epoch": "num_samples",
+    "sample_with_replacement": "replacement",
+    "row_repeats": "repeats",
+}
+
+
+_DRAWS = ["weight_column", *(name for name in _KEYWORDS if _KEYWORDS[name] in NEED_A_TABLE)]
+
+
+def strategy_of(args: Any) -> str | None:
+    """None is the default: the stock Trainer's steps, dealt evenly where that is exact."""
+    if option(args, "batching_strategy") is not None:
+        return str(args.batching_strategy)
+    if option(args, "max_tokens_per_batch") is not None:
+        return "token_budget"
+    if args.train_sampling_strategy == "batch_rebalance":
+        return "balanced"
+    groups = any(is_set(args, name) for name in ("sort_window", "length_tolerance"))
+    runs_alone = option(args, "oversize") == "alone" and is_set(args, "max_row_length")
+    if groups or runs_alone or args.train_sampling_strategy == "group_by_length":
+        return "sortish"
+    return None
+
+
+def asks_for_lengths(args: Any) -> bool:
+    return any(is_set(args, name) for name in (*_DRAWS, "max_row_length", "length_columns"))
+
+
+def chooses_rows(args: Any) -> bool:
+    """Whether an option asks for other steps than the stock Trainer's."""
+    named = option(args, "batching_strategy") not in (None, "random")
+    others = (*_DRAWS, "max_tokens_per_batch", "max_row_length", "sort_window", "length_tolerance")
+    return named or any(is_set(args, name) for name in others)
+
+
+def accumulation_for(args: Any, ranks: int) -> int:
+    return math.ceil(args.tokens_per_step / (args.max_tokens_per_batch * ranks) - 1e-9)
+
+
+def sampler_keywords(args: Any) -> dict[str, Any]:
+    """The keywords that the arguments set, leaving out those at their defaults."""
+    keywords = {
+        keyword: option(args, name) for name, keyword in _KEYWORDS.items() if is_set(args, name)
+    }
+    return {
+        **keywords,
+        "seed": args.seed if args.data_seed is None else args.data_seed,
+        "shuffle": args.train_sampling_strategy != "sequential",
+        "drop_last": args.dataloader_drop_last,
+    }
+
+
+def needing_a_table(args: Any) -> list[str]:
+    """The options in use that need all rows at once."""
+    strategy = ["The balanced strategy"] if strategy_of(args) == "balanced" else []
+    return strategy + [name for name in _DRAWS if is_set(args, name)]
+
+
+def training_settings(args: Any) -> Settings:
+    """Raises for values out of range and for settings that contradict each other."""
+    strategy = strategy_of(args) or "random"
+    rows = None if strategy == "token_budget" else args.per_device_train_batch_size
+    return Settings(strategy, option(args, "max_tokens_per_batch"), rows, **sampler_keywords(args))
+
+
+def evaluation_settings(args: Any, training_budget: float | None) -> Settings:
+    training = training_settings(args)
+    budget = option(args, "eval_max_tokens_per_batch") or training_budget
+    rows = min(args.per_device_eval_batch_size, training.max_batch_size or math.inf)
+    if training.strategy == "random" and not budget:
+        return Settings("random", batch_size=int(rows), seed=training.seed, shuffle=False)
+    kept = ("max_batch_size", "length_scales", "max_row_length", "cost", "quadratic_length", "seed")
+    return Settings(
+        "token_budget" if budget else "sortish",
+        budget,
+        None if budget else int(rows),
+        shuffle=False,
+        # A dropped row would leave a gap among the predictions.
+        oversize="error" if training.oversize == "error" else "alone",
+        **{name: getattr(training, name) for name in kept},
+    )
