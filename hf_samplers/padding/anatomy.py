@@ -46,6 +46,10 @@ def pad_id(model: nn.Module) -> int:
     return next((one for one in ids if isinstance(one, int) and one >= 0), 0)
 
 
+def has_experts(trunk: nn.Module) -> bool:
+    return any("expert" in name for name, _ in trunk.named_modules())
+
+
 def has_capacity(trunk: nn.Module) -> bool:
     """Whether a router declares a capacity. Padding uses it up, but only in large batches."""
     return any(

@@ -92,17 +92,17 @@ class Examiner(Dispatcher):
 
         if anatomy.has_capacity(bench.trunk.module):
             return Result(Finding("off"), "padding counts towards a router's capacity")
-        if found := objection(bench.keeps_rows_apart, "off", call):
+        if found := objection(bench.rows_are_independent, call):
             return Result(Finding("off"), found)
         packing = call.packing
         own = int(packing.sizes[0]), packing.width, packing.total
         longest, width, total = self._probe.sizes.get(packing.width, own)
         objections: list[str] = []
         for layout in self._layouts:
-            found = objection(bench.keeps_rows_apart, layout, call) if layout == "flat" else None
+            found = objection(bench.line_keeps_rows_apart, call) if layout == "flat" else None
             found = found or objection(bench.matches_at_length, layout, call, longest, width)
             if not found and layout == "flat":
-                found = objection(bench.matches_at_total, layout, call, total)
+                found = objection(bench.matches_at_total, call, total)
             if not found:
                 finding = Finding(layout, call.kind, longest, width, call.source_width, total)
                 return Result(finding, "; ".join(objections))

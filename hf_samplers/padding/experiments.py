@@ -1,7 +1,7 @@
 """Small passes that show whether a layout gives a trunk's stock result."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .anatomy import has_experts
 from .calls import Call
 from .grouping import cut_into
 from .layouts import Forward, Trunk
@@ -71,7 +72,7 @@ def failure(experiment: Callable[[], object]) -> str | None:
 class Bench:
     """Experiments on one trunk, from inside a call of it, where its weights and autocast are set.
 
-    Each takes a layout, or `"off"` for the stock pass, and raises `Unfit` when it fails.
+    Each raises `Unfit` when it fails.
     """
 
     trunk: Trunk
@@ -79,8 +80,8 @@ class Bench:
     ranks: Ranks
     top: nn.Module
 
-    def keeps_rows_apart(self, layout: str, call: Call) -> None:
-        """Change the middle row and the padding. No other output may move."""
+    def rows_are_independent(self, call: Call) -> None:
+        """Change the middle row and the padding of a stock pass. No other output may move a bit."""
         call = small(call)
         changed = ~call.packing.on(call.device, "real")
         changed[1] = True
@@ -90,40 +91,48 @@ class Bench:
         else:
             other = torch.where(changed[..., None], main.flip(-1), main)
         with self._rehearsal() as steady:
-            before = self._run(layout, call, [0, 2])
-            altered = replace(call, tokens=call.tokens | {call.main: other})
-            moved = difference(self._run(layout, altered, [0, 2]), before)
-            # Experts round differently when other tokens join them, but never pass a NaN on.
-            if self.ranks.any(moved > 0):
-                with self._poisoned(layout, call) as poisoned:
-                    moved = max(moved, difference(self._run(layout, poisoned, [0, 2]), before))
-        if moved > steady.tolerance:
-            raise Unfit(
-                "a row's output depends on other rows or on padding"
-                if layout == "off"
-                else "rows leak into each other"
-            )
+            before = self._run("off", call, [0, 2])
+            after = self._run("off", replace(call, tokens=call.tokens | {call.main: other}), [0, 2])
+        # Experts round differently when other tokens join them.
+        if difference(after, before) > steady.tolerance * has_experts(self.trunk.module):
+            raise Unfit("a row's output depends on other rows or on padding")
+
+    def line_keeps_rows_apart(self, call: Call) -> None:
+        """Put NaN in the middle row of a line. It shows a leak of any size, in any dtype."""
+        call = small(call)
+        with self._rehearsal(), self._poisoned(call) as poisoned:
+            others = self._run("flat", poisoned, [0, 2])
+        if any(values.isnan().any() for values in others):
+            raise Unfit("rows leak into each other")
 
     def matches_at_length(self, layout: str, call: Call, longest: int, width: int) -> None:
         """A row of `longest` tokens and a short one, against the two padded to `width`."""
         short = max(1, min(8, longest // 2))
-        self._compare(layout, call.resized([longest, short], width), f"rows of {longest} tokens")
+        call = call.resized([longest, short], width)
+        with self._rehearsal() as steady:
+            stock = self._run("off", call, [0, 1])
+            error = difference(self._run(layout, call, [0, 1]), stock)
+            if layout == "flat":
+                # Dynamic RoPE follows the width, which a batch of short rows may keep.
+                alone = call.select(np.array([1]), width)
+                ours = self._run(layout, alone, [0])
+                error = max(error, difference(ours, [values[1:] for values in stock]))
+        if error > steady.tolerance:
+            raise Unfit(f"it changes the output for rows of {longest} tokens")
 
-    def matches_at_total(self, layout: str, call: Call, total: int) -> None:
-        """`total` tokens in short rows. Some models count positions from the line's start."""
+    def matches_at_total(self, call: Call, total: int) -> None:
+        """A line of `total` tokens in short rows. Some models count from the line's start."""
         width = min(int(call.packing.sizes[0]), 16)
-        rows = max(2, -(-total // width))
-        self._compare(layout, call.resized([width] * rows, width), f"batches of {total} tokens")
-
-    def _compare(self, layout: str, call: Call, what: str) -> None:
+        call = call.resized([width] * max(2, -(-total // width)), width)
         ends = [0, call.packing.rows - 1]
         with self._rehearsal() as steady:
-            stock = self._run("off", call.select(np.array(ends), call.packing.width), [0, 1])
-            ours = self._run(layout, call, ends)
+            stock = self._run("off", call.select(np.array(ends), width), [0, 1])
+            ours = self._run("flat", call, ends)
         if difference(ours, stock) > steady.tolerance:
-            raise Unfit(f"it changes the output for {what}")
+            raise Unfit(f"it changes the output for batches of {total} tokens")
 
     def _run(self, layout: str, call: Call, rows: list[int]) -> list[Tensor]:
+        """The real outputs of these rows. The layout `"off"` is the stock pass."""
         packing = call.packing
 
         def spread(_: str, line: Tensor) -> Tensor:
@@ -139,13 +148,15 @@ class Bench:
 
     @contextmanager
     def _rehearsal(self) -> Iterator[Steady]:
-        modules = self.trunk.module.modules()
+        modules = list(self.trunk.module.modules())
         training = [one for one in modules if one is not self.top and acts_in_training(one)]
         with traceless(self.trunk.module, training), Steady() as steady:
             yield steady
+            if modules != list(self.trunk.module.modules()):
+                raise Unfit("the model rebuilds itself when it meets short rows")
 
     @contextmanager
-    def _poisoned(self, layout: str, call: Call) -> Iterator[Call]:
+    def _poisoned(self, call: Call) -> Iterator[Call]:
         """The call, with NaN for the embeddings of its middle row."""
         packing = call.packing
         if call.main == "inputs_embeds":
@@ -153,12 +164,10 @@ class Bench:
             embeddings[1] = torch.nan
             yield replace(call, tokens=call.tokens | {call.main: embeddings})
             return
-        middle = (0, slice(*packing.starts[1:])) if layout == "flat" else 1
 
         def poison(_: nn.Module, args: tuple, output: Tensor) -> None:
-            output[middle] = torch.nan
+            output[0, packing.starts[1] : packing.starts[2]] = torch.nan
 
-        with ExitStack() as stack:
-            table = self.trunk.module.get_input_embeddings()  # type: ignore[operator]
-            stack.enter_context(table.register_forward_hook(poison))
+        table = self.trunk.module.get_input_embeddings()  # type: ignore[operator]
+        with table.register_forward_hook(poison):
             yield call

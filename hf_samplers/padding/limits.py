@@ -64,9 +64,7 @@ class Limits:
         totals = self._totals[key]
 
         def holds(total: int) -> bool:
-            return totals.holds(
-                (total,), lambda: bench.matches_at_total(layout, call, total), bench.ranks
-            )
+            return totals.holds((total,), lambda: bench.matches_at_total(call, total), bench.ranks)
 
         # Look ahead, so that few later batches need a pass of their own.
         ahead = min(packing.total * 3 // 2, packing.rows * packing.width)

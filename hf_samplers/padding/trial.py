@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import anatomy
 from .dispatch import Dispatcher
-from .examiner import Examiner, Result
+from .examiner import ELSEWHERE, Examiner, Result
 from .experiments import failure
 from .host import Host
 from .packing import Packing
@@ -171,7 +171,9 @@ def _weakest(results: tuple[Result | None, ...]) -> Result:
     found = [result for result in results if result is not None]
     if len(found) < len(results):
         return Result(Finding("off"))
-    return max(found, key=lambda result: LAYOUTS.index(result.finding.layout))
+    return max(
+        found, key=lambda one: (LAYOUTS.index(one.finding.layout), ELSEWHERE not in one.objection)
+    )
 
 
 def _real(value: Tensor, packings: list[Packing]) -> Tensor:
