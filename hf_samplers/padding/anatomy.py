@@ -15,6 +15,10 @@ def takes(module: nn.Module, name: str) -> bool:
     return name in inspect.signature(type(module).forward).parameters
 
 
+def takes_tokens(trunk: nn.Module) -> bool:
+    return takes(trunk, "input_ids") or takes(trunk, "inputs_embeds")
+
+
 def trunks_of(model: nn.Module) -> list[PreTrainedModel]:
     """The innermost Transformers models: token ids go in, and a vector for each comes out."""
     return [module for module in _pretrained(model) if len(list(_pretrained(module))) == 1]

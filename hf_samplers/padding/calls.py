@@ -12,6 +12,8 @@ from .packing import Packing, upload
 from .verdict import Unfit
 
 LABELS = ("labels", "shift_labels")
+# A trunk may be handed these on their way to the loss.
+FOR_THE_LOSS = (*LABELS, "num_items_in_batch")
 SOURCE = ("encoder_hidden_states", "encoder_attention_mask")
 
 
@@ -93,7 +95,7 @@ def read_call(arguments: dict[str, Any], host: Host, targets: Tensor | None = No
     rows, width = main.shape[:2]
     tokens, per_row, options = {}, {}, {}
     for name, value in arguments.items():
-        if name in LABELS or isinstance(value, bool | int | float | str | None):
+        if name in FOR_THE_LOSS or isinstance(value, bool | int | float | str | None):
             options[name] = value
         elif not isinstance(value, Tensor):
             raise Unfit(f"the model is given `{name}`, which isn't a tensor")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from . import anatomy
 from .attention import recompute
-from .calls import LABELS, SOURCE, Call, check_labels, read_call, tensor_names
+from .calls import FOR_THE_LOSS, LABELS, SOURCE, Call, check_labels, read_call, tensor_names
 from .experiments import Bench
 from .grouping import cheapest_cut, cut_into
 from .head import packed_labels, padded_again
@@ -95,7 +95,7 @@ class Dispatcher:
         if arguments.get("output_attentions") or getattr(module.config, "output_attentions", False):
             raise Unfit("the call asks for attention weights")
         known = self.verdict.inputs
-        if known is not None and tensor_names(arguments | outer) - {*known, *LABELS}:
+        if known is not None and tensor_names(arguments | outer) - {*known, *FOR_THE_LOSS}:
             raise Unfit("the call has inputs that the trial didn't see")
         decoder = arguments.get(SOURCE[0]) is not None
         labels = {name: outer[name] for name in LABELS if isinstance(outer.get(name), Tensor)}
@@ -128,7 +128,9 @@ class Dispatcher:
         cuts = self.cuts(call.packing, call.device)
         most, fewest_rows = ranks.most(len(cuts), -call.packing.rows)
         count = min(most, -fewest_rows)
-        if not limits.allow("groups", call, bench):
+        # One group as wide as the batch is the stock call.
+        idle = count == 1 and call.packing.sizes[0] == call.packing.width
+        if not ranks.any(not idle) or not limits.allow("groups", call, bench):
             return None
         cuts = cuts if count == len(cuts) else cut_into(call.packing.sizes, count)
         return trunk.groups(forward, call, spread, cuts)

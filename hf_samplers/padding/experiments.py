@@ -109,14 +109,15 @@ class Bench:
         """A row of `longest` tokens and a short one, against the two padded to `width`."""
         short = max(1, min(8, longest // 2))
         call = call.resized([longest, short], width)
+        rows = [call.select(np.array([row]), width) for row in (0, 1)]
         with self._rehearsal() as steady:
-            stock = self._run("off", call, [0, 1])
-            error = difference(self._run(layout, call, [0, 1]), stock)
+            # One at a time, as the user's own batches may hold only one row.
+            stock = [self._run("off", row, [0]) for row in rows]
+            both = [torch.cat(values) for values in zip(*stock, strict=True)]
+            error = difference(self._run(layout, call, [0, 1]), both)
             if layout == "flat":
                 # Dynamic RoPE follows the width, which a batch of short rows may keep.
-                alone = call.select(np.array([1]), width)
-                ours = self._run(layout, alone, [0])
-                error = max(error, difference(ours, [values[1:] for values in stock]))
+                error = max(error, difference(self._run(layout, rows[1], [0]), stock[1]))
         if error > steady.tolerance:
             raise Unfit(f"it changes the output for rows of {longest} tokens")
 

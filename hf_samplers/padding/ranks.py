@@ -24,6 +24,16 @@ def _communicates(trunk: nn.Module) -> bool:
     )
 
 
+def reshard(model: nn.Module) -> None:
+    """FSDP2 keeps weights gathered until a backward pass, and an optimizer would take those."""
+    if dist.is_available() and dist.is_initialized():
+        from torch.distributed.fsdp import FSDPModule
+
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+
 class Ranks:
     """The ranks that must call a trunk equally often: all if it is sharded, else only this one."""
 

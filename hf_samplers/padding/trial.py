@@ -15,6 +15,7 @@ from .experiments import failure
 from .host import Host
 from .packing import Packing
 from .probe import Probe, make_probe
+from .ranks import reshard
 from .rehearsal import Steady, acts_in_training, traceless
 from .skipper import Skipper
 from .verdict import LAYOUTS, Finding, Unfit, Verdict
@@ -73,8 +74,8 @@ class _Trial:
     layouts: tuple[str, ...]
 
     def verdict(self, batch: Any) -> Verdict:
-        if not anatomy.trunks_of(self.model):
-            raise Unfit("the model holds no Transformers model")
+        if not any(map(anatomy.takes_tokens, anatomy.trunks_of(self.model))):
+            raise Unfit("the model holds no Transformers model that takes tokens")
         try:
             probe, examiner, stock, tolerance = self._observe(batch, narrow=True)
         except Unfit:
@@ -130,6 +131,7 @@ class _Trial:
             objection = failure(run)
         finally:
             dispatcher.detach()
+            reshard(self.model)
         self._agree(objection and f"the trial of the loss stopped because {objection}")
         return values, steady.tolerance
 

@@ -27,7 +27,9 @@ def _train(wrap, layout, wrap_first):
     rank, model = dist.get_rank(), c.build()
     stock = copy.deepcopy(model)
     wrapped = wrap(model) if wrap_first else model
+    weights = [id(weight) for weight in model.parameters()]
     skipper = skip_padding(wrapped, c.batch([c.PROBE, [8, 8]][rank]), layout=layout)
+    assert weights == [id(weight) for weight in model.parameters()]
     wrapped = wrapped if wrap_first else wrap(model)
     errors, seen = [], []
     for batches in STEPS:
