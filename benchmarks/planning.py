@@ -3,6 +3,7 @@
     python benchmarks/planning.py medquad.csv.gz
 
 Rows are drawn from the file's lengths. Each measurement has a fresh process (Linux only).
+With --growth: the processor time of very large steps, and of several length columns.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import importlib.util
 import multiprocessing
 import re
 import time
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -84,13 +85,58 @@ def jobs_for(data: Dataset, budget: float, size: int) -> dict:
     return jobs
 
 
+def processor_seconds(job) -> float:
+    start = time.process_time()
+    job()
+    return time.process_time() - start
+
+
+def longest_stall(lengths: np.ndarray, ranks: int, size: int, cost: str, steps: int = 20) -> float:
+    """The longest wait for one of a rank's batches, the first included."""
+    rows = np.random.default_rng(0).choice(lengths, steps * ranks * 8 * size)
+    layout = {"num_replicas": ranks, "accumulation_steps": 8, "rank": 0}
+    sampler = BalancedBatchSampler(rows, size, cost=cost, **layout)
+    times = [time.process_time(), *(time.process_time() for _ in sampler)]
+    return float(np.diff(times).max())
+
+
+def first_batch(kind, lengths: np.ndarray, limit: float) -> float:
+    return processor_seconds(lambda: next(iter(kind(lengths, limit, **LAYOUT))))
+
+
+def print_growth(lengths: np.ndarray, budget: float) -> None:
+    size = round(budget / lengths.mean())
+    print(f"{processor()}; processor time\n")
+    print(f"balanced at accumulation 8, {size} rows a batch: the longest wait for a batch\n")
+    lines = [
+        [cost, *(f"{longest_stall(lengths, ranks, size, cost):.2f} s" for ranks in (32, 51, 512))]
+        for cost in ("padded", "sum")
+    ]
+    print_table(["cost", "32 ranks", "51 ranks", "512 ranks"], lines)
+    print("To the first batch, with independent columns; median of 3 runs\n")
+    lines = []
+    for rows, kind in product((200_000, 2_000_000), (TokenBudgetBatchSampler, SortishBatchSampler)):
+        seconds = []
+        for columns in (1, 3, 6):
+            table = np.random.default_rng(0).choice(lengths, (rows, columns))
+            limit = size if kind is SortishBatchSampler else budget * columns
+            seconds.append(np.median([first_batch(kind, table, limit) for _ in range(3)]))
+        cells = [f"{each:.2f} s, {each / seconds[0]:.1f}×" for each in seconds]
+        lines.append([f"{kind.__name__}, {rows:,} rows", *cells])
+    print_table(["", "1 column", "3 columns", "6 columns"], lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a CSV file of lengths")
     parser.add_argument("--millions", type=int, nargs="+", default=[1, 10, 100])
     parser.add_argument("--timeout", type=float, default=30, help="seconds per measurement")
+    parser.add_argument("--growth", action="store_true", help="large steps and several columns")
     options = parser.parse_args()
     lengths, budget = next(iter(read_sets(options.data).values()))
+    if options.growth:
+        print_growth(lengths, budget)
+        return
     cells: dict[str, list[str]] = {}
     for millions in options.millions:
         rows = millions * 10**6

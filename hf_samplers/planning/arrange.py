@@ -16,6 +16,15 @@ from .table import CostTable
 Dealer = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
+def has_whole_batches(table: CostTable, settings: Settings) -> bool:
+    """Whether only rows limit a batch, so that `drop_last` can give each exactly that many."""
+    if settings.max_tokens is None:
+        return True
+    if settings.planner == 1 or not settings.drop_last:
+        return False
+    return table.widest * settings.most_rows <= settings.max_tokens
+
+
 class RowsToBatch:
     """Rows to be batched together: `rows` in their drawn order, or None for the whole table."""
 
@@ -25,8 +34,12 @@ class RowsToBatch:
         settings: Settings,
         rows: np.ndarray | None,
         window: int | None = None,
+        whole_batches: bool | None = None,
     ) -> None:
         self.table, self.settings = table, settings
+        self.whole_batches = (
+            has_whole_batches(table, settings) if whole_batches is None else whole_batches
+        )
         self.rows = table.kept if rows is None and len(table.oversize) else rows
         self.size = len(table) if self.rows is None else len(self.rows)
         self.alone, shared = table.alone, self.rows
@@ -52,7 +65,7 @@ class RowsToBatch:
         settings = self.settings
         if not settings.drop_last:
             return math.ceil(self.fewest / settings.batches_per_step)
-        if settings.strategy == "sortish" and settings.max_tokens is None:
+        if self.whole_batches:
             full = len(self.alone) + (self.size - len(self.alone)) // settings.most_rows
             return full // settings.batches_per_step
         return self.fewest // settings.batches_per_step
@@ -63,14 +76,16 @@ class RowsToBatch:
         count, pool = steps * self.settings.batches_per_step, self
         while pool.fewest > count:
             size = pool.size - math.ceil(pool.size * (pool.fewest - count - 0.5) / pool.fewest)
-            if self.settings.max_tokens is None:
+            if self.whole_batches:
                 # Here the limit is on rows alone, so the exact number is known.
                 places = np.where(np.isin(self.rows, self.alone), self.settings.most_rows, 1)
                 size = int(
                     np.searchsorted(np.cumsum(places), count * self.settings.most_rows, "right")
                 )
             size = max(count, min(size, pool.size - 1))
-            pool = RowsToBatch(self.table, self.settings, self.rows[:size], self.window)
+            pool = RowsToBatch(
+                self.table, self.settings, self.rows[:size], self.window, self.whole_batches
+            )
         return pool
 
     def arrange(
@@ -82,10 +97,17 @@ class RowsToBatch:
     ) -> Batches:
         """Exactly `steps` steps, with fillers if the rows are fewer than the batches.
 
+        If the rows need more batches, the spare ones are left out: random ones, or the last.
         A `dealer` replaces our own dealing. Steps that come `first` start with the worst batches.
         """
         settings, per_step = self.settings, self.settings.batches_per_step
-        rows, bounds = self._cut(min(steps * per_step, self.size), rng)
+        rows, bounds = self._cut(max(min(steps * per_step, self.size), self.fewest), rng)
+        left_out = rows[:0]
+        if (count := len(bounds) - 1) > steps * per_step:
+            turn = rng.permutation(count) if settings.shuffle else np.arange(count)
+            stays, sizes = turn < steps * per_step, np.diff(bounds)
+            rows, left_out = rows[np.repeat(stays, sizes)], rows[np.repeat(~stays, sizes)]
+            bounds = np.append(0, np.cumsum(sizes[stays]))
         row_widths = self.table.widths.take(rows, axis=0)
         costs, widths = batch_costs(row_widths, bounds, settings.cost)
         fillers = (0, steps * per_step - len(costs))
@@ -97,11 +119,13 @@ class RowsToBatch:
             row_costs = row_widths[:, 0] if row_widths.shape[1] == 1 else self.table.costs[rows]
             longest = np.searchsorted(bounds, np.argmax(row_costs), "right") - 1
             grid = deal.worst_first(grid, costs, int(longest))
+        if settings.planner > 1 and self.size >= steps and settings.agreed_steps is None:
+            grid = deal.without_idle_steps(grid, sizes)
         if settings.shuffle or min(settings.num_replicas, settings.accumulation_steps) > 1:
             order = deal.onto_ranks(costs[grid], settings.num_replicas)
             grid = np.take_along_axis(grid, order, axis=1)
         starts = np.cumsum(sizes) - sizes
-        return Batches(rows, starts[grid.ravel()], sizes[grid.ravel()], per_step, rows[:0])
+        return Batches(rows, starts[grid.ravel()], sizes[grid.ravel()], per_step, left_out)
 
     def _deal(
         self,

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .plan import Batches
+from .large_steps import is_large
+from .plan import Batches, checksum
 from .settings import Settings
 from .split import split_steps, steps_fit
 from .steps import StepsPlan
 
 _CHUNK_ROWS = 1 << 16  # split at a time, so that the first batch comes soon
 _BULK_CHUNKS = 8  # at a time where all are wanted, which saves NumPy's overhead per call
+_FIT_CHUNKS = 64  # large steps that are checked against the limits at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,10 +22,11 @@ class BalancedPlan(StepsPlan):
     """The same steps, each split by length. Splitting one step never affects another."""
 
     _latest: dict[int, Batches] = field(default_factory=dict, init=False)
+    _checksums: dict[int, int] = field(default_factory=dict, init=False)
 
     @property
     def _chunk_steps(self) -> int:
-        return max(16, _CHUNK_ROWS // self.settings.rows_per_step)
+        return 1 if is_large(self.settings) else max(16, _CHUNK_ROWS // self.settings.rows_per_step)
 
     def _runs(self, chunk: int, count: int = 1) -> Iterator[tuple[np.ndarray, Settings]]:
         """Each run of equally large steps in `count` chunks: its rows, and how to split them."""
@@ -57,18 +60,34 @@ class BalancedPlan(StepsPlan):
     def fits(self) -> bool:
         if self.settings.max_tokens is None and not len(self.table.alone):
             return True
+        count = _FIT_CHUNKS if is_large(self.settings) else 1
         return all(
             steps_fit(*self._priced(rows), layout).all()
-            for chunk in self._chunks(len(self))
-            for rows, layout in self._runs(chunk)
+            for chunk in self._chunks(len(self))[::count]
+            for rows, layout in self._runs(chunk, count)
         )
+
+    def _chunk(self, chunk: int) -> Batches:
+        if chunk not in self._latest:
+            # Workers run ahead of the loop, so two chunks can be in use.
+            for stale in list(self._latest)[:-1]:
+                self._latest.pop(stale, None)
+            self._latest[chunk] = self._split(chunk)
+        return self._latest[chunk]
 
     def batch(self, index: int) -> np.ndarray:
         chunk, place = divmod(index, self._chunk_steps * self.settings.batches_per_step)
-        if chunk not in self._latest:
-            self._latest.clear()
-            self._latest[chunk] = self._split(chunk)
-        return self._latest[chunk].batch(place)
+        return self._chunk(chunk).batch(place)
+
+    def split_checksum(self, done: int) -> int | None:
+        """Covers the chunk of the latest batch, which is split already."""
+        if not 0 < done <= len(self):
+            return None
+        chunk = self._chunks(done)[-1]
+        if chunk not in self._checksums:
+            batches = self._chunk(chunk)
+            self._checksums[chunk] = checksum(batches.rows, batches.sizes)
+        return self._checksums[chunk]
 
     def head(self, count: int) -> Batches:
         chunks = self._chunks(min(count, len(self)))

@@ -9,6 +9,7 @@ import numpy as np
 from .classes import shuffle_within
 from .cost import total
 from .cut import cut_classes, cut_evenly, cut_finer, cut_sequence, splice
+from .lanes import are_many, cut_finer_roughly, cut_in_lanes, shuffle_at_once
 from .pack import pack, pack_tightly
 from .settings import Settings
 from .table import CostTable
@@ -32,6 +33,10 @@ class _ByClass:
         self.order, self.counts = table.classes.sort(rows)
         if not settings.shuffle and self.tops.shape[1] == 1:
             self.order = self.order[np.argsort(-table.costs[self.order], kind="stable")]
+        many = are_many(self.tops, self.counts, settings)
+        self._shuffle = shuffle_at_once if many else shuffle_within
+        self._cut = partial(cut_in_lanes if many else cut_classes, self.tops, self.counts, settings)
+        self._finer = cut_finer_roughly if many else cut_finer
         self._shapes: dict[int, tuple[np.ndarray | slice, np.ndarray]] = {}
 
     def _shape(self, count: int) -> tuple[np.ndarray | slice, np.ndarray]:
@@ -42,7 +47,7 @@ class _ByClass:
         if count not in self._shapes:
             self._shapes[count] = self._shape(count)
         places, bounds = self._shapes[count]
-        rows = shuffle_within(self.order, self.counts, rng) if self.settings.shuffle else self.order
+        rows = self._shuffle(self.order, self.counts, rng) if self.settings.shuffle else self.order
         return rows[places], bounds
 
 
@@ -51,7 +56,7 @@ class Grouped(_ByClass):
 
     @cached_property
     def _coarse(self) -> np.ndarray:
-        return cut_classes(self.tops, self.counts, self.settings)
+        return self._cut()
 
     @property
     def fewest(self) -> int:
@@ -65,8 +70,8 @@ class Grouped(_ByClass):
             return slice(None), cut_evenly(len(self.order), count)
         # The spare places go to the batches of long rows, which the other ranks wait for.
         least = 1 if settings.max_tokens else len(self.order) * 3 // (count * 4)
-        cut = partial(cut_classes, self.tops, self.counts, settings, least=least)
-        bounds = cut_finer(cut, self._coarse, count, min(settings.budget, full))
+        cut = partial(self._cut, least=least)
+        bounds = self._finer(cut, self._coarse, count, min(settings.budget, full))
         return slice(None), self._without_runt(bounds)
 
     def _without_runt(self, bounds: np.ndarray) -> np.ndarray:

@@ -20,6 +20,12 @@ class Classes:
     def sort(self, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Counting-sort `rows` (None: all of them) by class. Returns them and the class sizes."""
         ids = self.ids if rows is None else self.ids[rows]
+        if ids.itemsize > 2:
+            # NumPy's stable sort is quick only up to 16 bits. Distinct keys need no stable one.
+            keys = np.sort(ids.astype(np.int64) << 32 | np.arange(len(ids)))
+            places = (keys & 0xFFFFFFFF).astype(np.int32)
+            counts = np.bincount(keys >> 32, minlength=len(self.tops))
+            return places if rows is None else rows[places], counts
         # Chunks keep the sort in the processor's cache and its 64-bit temporaries small.
         starts = range(0, len(ids), _CHUNK)
         tallies = [np.bincount(ids[at : at + _CHUNK], minlength=len(self.tops)) for at in starts]
@@ -48,8 +54,9 @@ def classify(widths: np.ndarray, tolerance: float, batches: float) -> Classes:
     if widths.shape[1] == 1:
         ids, tops = _geometric(widths[:, 0], tolerance)
         return Classes(ids, tops[:, None])
-    ids = _cells(widths, tolerance, batches)
-    return Classes(ids, np.stack([_tops(ids, column) for column in widths.T], axis=1))
+    columns = np.ascontiguousarray(widths.T)
+    ids = _cells(columns, tolerance, batches)
+    return Classes(ids, np.stack([_tops(ids, column) for column in columns], axis=1))
 
 
 def _geometric(values: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
@@ -84,8 +91,8 @@ def _tops(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _cells(widths: np.ndarray, tolerance: float, batches: float) -> np.ndarray:
-    """Cut all columns but the widest-ranging into strips, and snake along that one."""
-    columns = [_geometric(column, tolerance) for column in widths.T]
+    """Cut all columns of `widths` (K, N) but the widest-ranging into strips; snake along that."""
+    columns = [_geometric(column, tolerance) for column in widths]
     # With a row density f, strips of equal ∫√f pad least, and the padding grows with its square.
     roots = [
         np.cumsum(np.sqrt(np.bincount(ids) * -np.diff(tops, append=tops[-1])))
@@ -94,17 +101,22 @@ def _cells(widths: np.ndarray, tolerance: float, batches: float) -> np.ndarray:
     spreads = [root[-1] * root[-1] for root in roots]
     varying = [k for k in np.argsort(spreads, kind="stable").tolist() if spreads[k] > 0] or [0]
     strips = _strip_counts([spreads[k] for k in varying], batches)
-    cell = np.zeros(len(widths), np.int64)
+    cell, cells = np.zeros(widths.shape[1], np.int64), 1
     for k, count in zip(varying, strips, strict=True):
         ids, tops = columns[k]
+        size = len(tops) if k == varying[-1] else count
         if k != varying[-1]:
             before = np.concatenate([[0], roots[k][:-1]])
-            ids = np.minimum(before * count // roots[k][-1], count - 1).astype(np.int64)[ids]
-        size = len(tops) if k == varying[-1] else count
-        cell = cell * size + np.where(cell % 2, size - 1 - ids.astype(np.int64), ids)
-        # Numbering only the occupied cells keeps the turns of the snake alternating.
-        cell = (np.cumsum(np.bincount(cell) > 0) - 1)[cell]
-    return cell.astype(np.min_scalar_type(int(cell.max())))
+            ids = np.minimum(before * count // roots[k][-1], count - 1).astype(np.int16).take(ids)
+        cell *= size
+        cell += ids
+        # Every other cell is crossed backwards. Numbering only the occupied parts keeps the turns
+        # of the snake alternating.
+        snake = np.arange(cells * size).reshape(cells, size)
+        snake[1::2] = snake[1::2, ::-1]
+        numbers = np.cumsum(np.bincount(cell, minlength=snake.size)[snake] > 0) - 1
+        cell, cells = numbers[snake.ravel()].take(cell), int(numbers[-1]) + 1
+    return cell.astype(np.min_scalar_type(cells - 1))
 
 
 def _strip_counts(spreads: list[float], batches: float) -> list[int]:

@@ -130,6 +130,16 @@ def worst_first(grid: np.ndarray, costs: np.ndarray, longest: int) -> np.ndarray
     return grid
 
 
+def without_idle_steps(grid: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Give each step that holds only fillers a batch from the last step that has two."""
+    grid = grid.copy()
+    for idle in np.flatnonzero(~sizes[grid].any(axis=1)):
+        step = np.flatnonzero(np.count_nonzero(sizes[grid], axis=1) > 1)[-1]
+        place = np.flatnonzero(sizes[grid[step]])[-1]
+        grid[idle, 0], grid[step, place] = grid[step, place], grid[idle, 0]
+    return grid
+
+
 def onto_ranks(costs: np.ndarray, num_replicas: int) -> np.ndarray:
     """For costs of shape (steps, batches), each step's dealing order that evens out the ranks."""
     order = np.argsort(-costs, kind="stable")

@@ -29,6 +29,9 @@ class Plan(Protocol):
     def checksum(self) -> int:
         """Stands for the rows of each step, whichever ranks run them."""
 
+    def split_checksum(self, done: int) -> int | None:
+        """Stands for how the steps around batch `done` are split, where that is searched for."""
+
 
 @dataclass(frozen=True, eq=False)
 class Batches:
@@ -86,6 +89,9 @@ class Batches:
     @cached_property
     def checksum(self) -> int:
         return checksum(self.rows, np.sort(self.starts.reshape(-1, self.per_step)))
+
+    def split_checksum(self, done: int) -> int | None:
+        return None
 
 
 def checksum(*arrays: np.ndarray) -> int:

@@ -35,17 +35,11 @@ class Planner:
         self.draw = Draw(table, settings, weights)
         self._stock_order = stock_order
         if settings.strategy == "sortish" and settings.drop_last and settings.max_tokens:
-            widest = np.delete(table.widths, table.oversize, axis=0).max(axis=0, initial=0)
-            if math.fsum(widest) * settings.most_rows > settings.max_tokens:
-                raise ValueError(
-                    f"With drop_last, sortish batches have exactly {settings.batch_size} rows, and "
-                    f"that many long rows exceed the budget of {settings.max_tokens:.15g}. "
-                    "Lower the batch size, or choose token_budget."
-                )
+            _check_whole_batches(table, settings)
 
     def under(self, settings: Settings) -> "Planner":
         """A planner for the same rows under other settings."""
-        if settings == self.settings:
+        if settings == self.settings and settings.planner == self.settings.planner:
             return self
         layout = ("num_replicas", "accumulation_steps", "agreed_steps")
         same_prices = (
@@ -68,15 +62,13 @@ class Planner:
     @cached_property
     def steps(self) -> int:
         """Steps in every epoch."""
-        settings, layers = self.settings, self.draw.layer_count
+        settings = self.settings
         if settings.agreed_steps is not None:
             return settings.agreed_steps
         if settings.keeps_order:
             steps = -(-batch_count(self.draw.layer_sizes, settings) // settings.batches_per_step)
-        elif self.draw.is_fixed and settings.sort_window is None:
-            steps = layers * self._everything.whole_steps()
         else:
-            steps = layers * self._steps_with_margin()
+            steps = sum(self._layer_steps)
         if steps == 0:
             raise ValueError(
                 f"drop_last leaves nothing to train on: {self.draw.count} rows don't fill one step "
@@ -94,6 +86,16 @@ class Planner:
             if self.settings.keeps_order
             else whole
         )
+
+    @cached_property
+    def _layer_steps(self) -> list[int]:
+        settings, sizes = self.settings, self.draw.layer_sizes
+        if settings.agreed_steps is not None:
+            return [settings.agreed_steps // len(sizes)] * len(sizes)
+        is_known = self.draw.is_fixed and settings.sort_window is None
+        steps = self._everything.whole_steps() if is_known else self._steps_with_margin()
+        # Every step needs a row.
+        return [steps if settings.planner == 1 else min(steps, size) for size in sizes]
 
     @cached_property
     def _everything(self) -> RowsToBatch:
@@ -134,17 +136,17 @@ class Planner:
         return seeds.generator(self.settings.seed, purpose, epoch * self.settings.shuffle, *path)
 
     def plan(self, epoch: int) -> Plan:
-        settings = self.settings
-        steps = self.steps // self.draw.layer_count
+        settings, _ = self.settings, self.steps  # raises if there are none
         if settings.keeps_order:
             self.check_epochs([epoch])
             return self.random_steps(epoch)
         if self.draw.is_fixed and settings.sort_window is None and not settings.drop_last:
             pools = [self._everything] * self.draw.layer_count
         else:
-            pools = self._fitting_pools(epoch, steps)
+            pools = self._fitting_pools(epoch, max(self._layer_steps))
         rng = self._rng(seeds.ARRANGE, epoch)
-        return self._join([self._arrange(pool, steps, rng) for pool in pools], self._undrawn)
+        layers = zip(pools, self._layer_steps, strict=True)
+        return self._join([self._arrange(*layer, rng) for layer in layers], self._undrawn)
 
     def _fitting_pools(self, epoch: int, steps: int) -> list[RowsToBatch]:
         count = steps * self.settings.batches_per_step
@@ -170,7 +172,16 @@ class Planner:
         if steps == 0:
             return replace(self.nothing, left_out=pool.rows)
         kept = pool.trimmed(steps)
-        return replace(kept.arrange(steps, rng), left_out=pool.rows[kept.size :])
+        left_out, per_step = pool.rows[kept.size :], self.settings.batches_per_step
+        if self.settings.planner > 1 and not pool.whole_batches:
+            cost = math.fsum(self.table.costs[left_out])
+            if (
+                max(cost / self.settings.budget, len(left_out) / self.settings.most_rows)
+                >= per_step
+            ):
+                # Leaving out rows freed batches too slowly, so leave out batches.
+                return pool.arrange(steps, rng)
+        return replace(kept.arrange(steps, rng), left_out=left_out)
 
     def _join(self, layers: list[Batches], left_out: np.ndarray) -> Batches:
         if len(layers) > 1:
@@ -245,9 +256,13 @@ class Planner:
         return self._join([self._arrange(p, p.whole_steps(), rng) for p in pools], left_out)
 
 
-# Saved states name one of these. A change to any plan needs a new entry, and the old one kept.
-PLANNERS = {1: Planner}
-PLANNER_VERSION = max(PLANNERS)
+def _check_whole_batches(table: CostTable, settings: Settings) -> None:
+    if table.widest * settings.most_rows > settings.budget:
+        raise ValueError(
+            f"With drop_last, sortish batches have exactly {settings.batch_size} rows, and "
+            f"that many long rows exceed the budget of {settings.budget:.15g}. "
+            "Lower the batch size, or choose token_budget."
+        )
 
 
 def _copies_apart(rows: np.ndarray, layers: int) -> list[np.ndarray]:

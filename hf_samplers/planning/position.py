@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .plan import Plan
-from .planner import PLANNER_VERSION, PLANNERS, Planner
-from .settings import Settings
+from .planner import Planner
+from .settings import PLANNER_VERSION, Settings
 from .state import seal, unseal
 
 AFRESH = "start the epoch afresh (ignore_data_skip=True in the training arguments)"
@@ -22,6 +22,7 @@ class Segment:
     settings: Settings
     batches: int  # taken, over all ranks
     checksum: int
+    split: int | None = None  # the plan's split_checksum
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Epoch:
     past: tuple[Segment, ...] = ()
     past_share: float = 0.0  # of the epoch's rows, those that `past` took
     replayed: Plan | None = None
+    version: int = PLANNER_VERSION  # of the planner that began it
 
     @cached_property
     def plan(self) -> Plan:
@@ -104,11 +106,12 @@ class Position:
         return past + (1 - past) * self.done / len(self.plan)
 
     def state_dict(self) -> dict[str, Any]:
-        current = Segment(self.planner.settings, self.done, self.plan.checksum)
+        settings, plan = replace(self.planner.settings, planner=self.within.version), self.plan
+        current = Segment(settings, self.done, plan.checksum, plan.split_checksum(self.done))
         return seal(
             "batches",
             {
-                "planner": PLANNER_VERSION,
+                "planner": self.within.version,
                 "rows": len(self.planner.table),
                 "fingerprint": self.planner.fingerprint,
                 "epoch": self.epoch,
@@ -122,14 +125,14 @@ def restore(planner: Planner, state: Any, stride: int = 1) -> Position:
     content = unseal("batches", state)
     _check_fits(planner, content)
     segments = [
-        Segment(Settings(**part["settings"]), part["batches"], part["checksum"])
+        Segment(**{**part, "settings": Settings(**part["settings"])})
         for part in content["segments"]
     ]
     return follow(planner, content["epoch"], segments, stride)
 
 
 def _check_fits(planner: Planner, content: dict[str, Any]) -> None:
-    if content["planner"] not in PLANNERS:
+    if content["planner"] > PLANNER_VERSION:
         raise ValueError(
             f"This state comes from planner version {content['planner']}, and this "
             f"hf_samplers has version {PLANNER_VERSION}. Upgrade hf_samplers."
@@ -146,7 +149,8 @@ def _check_fits(planner: Planner, content: dict[str, Any]) -> None:
 
 def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -> Position:
     """Replay `segments`, then plan the rows that they leave under the planner's own settings."""
-    ours, last = planner.settings, segments[-1]
+    last = segments[-1]
+    ours = replace(planner.settings, planner=last.settings.planner)
     past: list[Segment] = []
     due: np.ndarray | None = None
     all_rows = 0
@@ -160,25 +164,27 @@ def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -
 
     def position(plan: Plan, done: int) -> Position:
         past_share = 0.0 if due is None else 1 - len(due) / all_rows
-        within = Epoch(planner, epoch, tuple(past), past_share, plan)
-        return Position(within, min(done, len(plan)), last.settings)
+        within = Epoch(planner, epoch, tuple(past), past_share, plan, ours.planner)
+        saved_under = replace(last.settings, planner=PLANNER_VERSION)
+        return Position(within, min(done, len(plan)), saved_under)
 
     for segment in segments:
         if segment is last and (done := _carried_over(last, ours, stride)) is not None:
             plan = plan_under(ours)
-            if plan.checksum == last.checksum:
+            if _is_same(plan, last, compare_split=last.settings == ours):
                 return position(plan, done)
         _check_lengths(planner, segment.settings.keeps_order, segment)
-        plan = plan_under(segment.settings)
-        if plan.checksum != segment.checksum:
+        plan, per_step = plan_under(segment.settings), segment.settings.batches_per_step
+        finished = segment.batches >= len(plan)
+        in_mid_step = segment.batches % per_step > 0 and not finished
+        _check_lengths(planner, not in_mid_step or segment.settings.strategy == "random", segment)
+        # At a step's end, the rows that are left don't depend on the split.
+        if not _is_same(plan, segment, compare_split=segment.settings == ours or in_mid_step):
             raise ValueError(
                 "The plan rebuilt from this state differs from the one that ran. Resume with "
                 "the data, and the versions of hf_samplers and torch, that saved it (with lengths "
                 f"if it had them, and without if not), or {AFRESH}."
             )
-        per_step, finished = segment.settings.batches_per_step, segment.batches >= len(plan)
-        at_step_end = finished or segment.batches % per_step == 0
-        _check_lengths(planner, at_step_end or segment.settings.strategy == "random", segment)
         if segment.batches:
             all_rows = all_rows or len(plan.rest(0))
             due = plan.rest(0)[:0] if finished else plan.rest(segment.batches)
@@ -186,6 +192,13 @@ def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -
             spare = -segment.batches % per_step if finished else 0
             past.append(replace(segment, batches=segment.batches + spare))
     return position(plan_under(ours), 0)
+
+
+def _is_same(plan: Plan, segment: Segment, compare_split: bool) -> bool:
+    if plan.checksum != segment.checksum:
+        return False
+    is_open = segment.split is None or not compare_split
+    return is_open or plan.split_checksum(segment.batches) in (None, segment.split)
 
 
 def _carried_over(last: Segment, ours: Settings, stride: int) -> int | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,6 +15,9 @@ MAX_BATCHES_PER_STEP = 2**20
 # From the training benchmark in docs/performance.md: four length strata in a step train like
 # random shuffling, and fewer don't.
 STRATA_NEEDED = 4
+# Saved states name one of these. A change to any plan needs a new version, and the old one kept.
+# Version 2 has whole batches under drop_last, no step of fillers, and quick ways for large plans.
+PLANNER_VERSION = 2
 
 
 def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
@@ -79,6 +82,8 @@ class Settings:
     agreed_steps: int | None = None
     # Whether balanced ends an epoch as random does: with only as many rounds as the rows need.
     stock_tail: bool = False
+    # Older only while an epoch or a pass that an older release began is finished.
+    planner: int = field(default=PLANNER_VERSION, compare=False)
 
     def __post_init__(self) -> None:
         for name, value in self._checked().items():
@@ -201,7 +206,7 @@ class Settings:
         return [
             f"{name} {value} → {getattr(other, name)}"
             for name, value in vars(self).items()
-            if value != getattr(other, name)
+            if value != getattr(other, name) and name != "planner"
         ]
 
 

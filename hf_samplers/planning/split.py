@@ -4,16 +4,21 @@ Every array's first axis is the step: all steps are solved at once.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from itertools import starmap
 
 import numpy as np
 
 from .cost import total
 from .deal import onto_ranks
+from .large_steps import cut_sorted, fill_sorted, is_large, pack_in_rounds
 from .settings import Settings
 
 _SHIFTS = np.array([0, 1, -1, 2, -2, 3, -3, 5, -5, 8, -8, 13, -13, 21, -21])
 # Each climb starts from a lower power, which shakes the split out of a poorer local optimum.
 _LADDERS = [squarings for lowest in (3, 2, 1, 0) for squarings in range(lowest, 7)]
+_Filled = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def split_steps(widths: np.ndarray, alone: np.ndarray, settings: Settings) -> np.ndarray:
@@ -28,10 +33,7 @@ def split_steps(widths: np.ndarray, alone: np.ndarray, settings: Settings) -> np
         places = np.argsort(onto_ranks(loads, settings.num_replicas))
         return np.take_along_axis(places, batch_of, axis=1)
     sorted_steps = _SortedSteps(widths, alone, settings)
-    sizes, ranks = sorted_steps.search()
-    places = np.arange(sizes.shape[1]) // settings.num_replicas * settings.num_replicas + ranks
-    if settings.accumulation_steps > 1 and widths.shape[2] == 1:
-        sizes, places = sorted_steps.polish(sizes, places)
+    sizes, places = sorted_steps.solve()
     batch_of = np.empty((steps, rows), np.int64)
     in_order = np.repeat(places.ravel(), sizes.ravel()).reshape(steps, rows)
     np.put_along_axis(batch_of, sorted_steps.order, in_order, axis=1)
@@ -56,6 +58,9 @@ def _pack(
     costs: np.ndarray, alone: np.ndarray, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
     """Give each row, longest first, to the lightest batch. A row that fits none gets -1."""
+    if is_large(settings):
+        steps = [pack_in_rounds(*step, settings) for step in zip(costs, alone, strict=True)]
+        return np.stack([step[0] for step in steps]), np.stack([step[1] for step in steps])
     step = np.arange(len(costs))
     loads = np.zeros((len(costs), settings.batches_per_step))
     room = np.full(loads.shape, settings.most_rows)
@@ -85,7 +90,30 @@ class _SortedSteps:
         even = math.ceil(self.rows / settings.batches_per_step) * total(widths.max(axis=1))
         self.cap = np.minimum(np.where(alone.any(axis=1), np.inf, even), settings.budget)
 
-    def fill(self, load: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def solve(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each batch's size, and its place in the step's dealing order."""
+        settings, one_column = self.settings, self.widths.shape[2] == 1
+        if is_large(settings) and not one_column:
+            return self._cut_and_deal()
+        sizes, ranks = self.search(self._fill_each if is_large(settings) else self.fill)
+        places = np.arange(sizes.shape[1]) // settings.num_replicas * settings.num_replicas + ranks
+        if settings.accumulation_steps > 1 and one_column and not is_large(settings):
+            return self.polish(sizes, places)
+        return sizes, places
+
+    def _fill_each(self, load: np.ndarray) -> _Filled:
+        arrays = (self.widths[..., 0], self.alone.sum(axis=1), self.cap, load)
+        steps = zip(*(array.tolist() for array in arrays), strict=True)
+        filled = starmap(partial(fill_sorted, self.settings), steps)
+        sizes, ranks, loads = zip(*filled, strict=True)
+        return np.array(sizes), np.array(ranks), np.array(loads)
+
+    def _cut_and_deal(self) -> tuple[np.ndarray, np.ndarray]:
+        steps = zip(self.widths, self.alone.sum(axis=1), self.cap, strict=True)
+        sizes, costs = zip(*(cut_sorted(*step, self.settings) for step in steps), strict=True)
+        return np.stack(sizes), np.argsort(onto_ranks(np.stack(costs), self.settings.num_replicas))
+
+    def fill(self, load: np.ndarray) -> _Filled:
         """Hand out rows, longest first, aiming at `load` on each rank.
 
         Returns each batch's size and rank, and the slowest rank's load. Rows may be left over.
@@ -128,15 +156,15 @@ class _SortedSteps:
         size = np.clip((costs <= limit[:, None]).sum(axis=1), 1, most)
         return size, costs[self.step, size - 1]
 
-    def search(self) -> tuple[np.ndarray, np.ndarray]:
+    def search(self, fill: Callable[[np.ndarray], _Filled]) -> tuple[np.ndarray, np.ndarray]:
         """Bisect on the load. At accumulation 1, with one column, the result is optimal."""
         low = np.zeros(len(self.step))
-        sizes, ranks, best = self.fill(np.full(len(self.step), np.inf))
+        sizes, ranks, best = fill(np.full(len(self.step), np.inf))
         high = best
         precision = 1e-9 if self.settings.accumulation_steps == 1 else 1e-3
         while (unsettled := high - low > precision * high).any():
             middle = (low + high) / 2
-            new_sizes, new_ranks, load = self.fill(middle)
+            new_sizes, new_ranks, load = fill(middle)
             whole = unsettled & (new_sizes.sum(axis=1) == self.rows)
             better = whole & (load < best)
             sizes[better], ranks[better] = new_sizes[better], new_ranks[better]

@@ -7,8 +7,14 @@ from typing import Any
 
 
 def _read_format_1(content: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 added settings, whose defaults mean what format 1 did, and a null fingerprint."""
-    return content
+    """Format 2 names the planner in each segment, and adds settings with defaults and a split."""
+    if content["kind"] != "batches":
+        return content
+    segments = [
+        {**part, "settings": {**part["settings"], "planner": content["planner"]}, "split": None}
+        for part in content["segments"]
+    ]
+    return {**content, "segments": segments}
 
 
 def _read_format_2(content: dict[str, Any]) -> dict[str, Any]:

@@ -101,3 +101,6 @@ class StepsPlan:
     @cached_property
     def checksum(self) -> int:
         return checksum(self.rows, self.bounds)
+
+    def split_checksum(self, done: int) -> int | None:
+        return None

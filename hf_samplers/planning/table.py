@@ -1,5 +1,6 @@
 """The rows of a data set as the planner sees them: priced, and sorted out by the limits."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -67,6 +68,11 @@ class CostTable:
     @cached_property
     def kept(self) -> np.ndarray:
         return np.delete(np.arange(len(self), dtype=np.int32), self.dropped)
+
+    @cached_property
+    def widest(self) -> float:
+        """The most that one more row can cost a batch."""
+        return math.fsum(np.delete(self.widths, self.oversize, axis=0).max(axis=0, initial=0))
 
     @cached_property
     def filler(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from . import deal, seeds
-from .arrange import RowsToBatch
+from .arrange import RowsToBatch, has_whole_batches
 from .plan import Batches
 from .settings import Settings
 from .table import CostTable
@@ -20,9 +20,10 @@ def plan_window(
     `reader` is the epoch, the worker and the rank.
     """
     alone = replace(settings, num_replicas=1, drop_last=settings.drop_last or not last)
-    pool = RowsToBatch(table, alone, table.kept, 1 if settings.sort_window == 1 else None)
+    window = 1 if settings.sort_window == 1 else None
+    pool = RowsToBatch(table, alone, table.kept, window, has_whole_batches(table, settings))
     steps = pool.whole_steps()
-    if not last and settings.max_tokens:
+    if not last and not pool.whole_batches:
         # The final batch got what was left, and the rows to come may fill it.
         steps = (pool.fewest - 1) // alone.batches_per_step
     if steps <= 0:

@@ -12,8 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
 from ..lengths.sources import check_one_split
-from ..planning.planner import PLANNER_VERSION
-from ..planning.settings import Settings, whole
+from ..planning.settings import PLANNER_VERSION, Settings, whole
 from ..planning.state import seal, unseal
 from . import job
 from .stream_reader import DEFAULT_WINDOW, ReaderPosition, Window, read_windows
@@ -146,12 +145,13 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         # Datasets shuffles otherwise in a worker than in the main process.
         workers = workers if shuffle_seeds(self.dataset) else max(1, workers)
         layout = {**asdict(self._resolve()), "workers": workers}
-        layout |= {"shards": shard_count(self.dataset), "planner": PLANNER_VERSION}
+        layout |= {"shards": shard_count(self.dataset)}
         layout |= {"pipeline": pipeline(self.dataset)}
         return dict(json.loads(json.dumps(layout)))
 
     def check_layout(self, saved: dict[str, Any], workers: int) -> None:
-        ours = self.layout(workers)
+        # Each reader's position names its planner, so any that we have will do.
+        ours = {**self.layout(workers), "planner": min(saved["planner"], PLANNER_VERSION)}
         changes = [f"{k} {saved[k]} → {ours[k]}" for k in saved if saved[k] != ours[k]]
         if changes:
             raise ValueError(

@@ -11,7 +11,7 @@ import numpy as np
 from ..lengths.reader import Measured, in_python
 from ..planning.metrics import random_batches
 from ..planning.plan import Batches, checksum
-from ..planning.settings import Settings
+from ..planning.settings import PLANNER_VERSION, Settings
 from ..planning.table import CostTable
 from ..planning.window import plan_window
 from .stream_source import Snapshot, StreamPart
@@ -29,10 +29,12 @@ class ReaderPosition:
     done: int = 0  # batches of this window
     checksum: int | None = None
     snapshot: Snapshot = Snapshot()
+    planner: int = PLANNER_VERSION  # the version that began this pass
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "ReaderPosition":
-        return cls(**{**content, "snapshot": Snapshot(**content["snapshot"])})
+        """Format 1 names no planner: there was only one."""
+        return cls(**{"planner": 1, **content, "snapshot": Snapshot(**content["snapshot"])})
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +63,7 @@ def read_windows(
     reader: tuple[int, int, int],
 ) -> Iterator[Window]:
     """`reader` is the epoch, the worker and the rank. The window of `mark` is read again."""
+    settings = replace(settings, planner=mark.planner)
     buffer = _Buffer(part, mark, settings.sort_window or DEFAULT_WINDOW)
     size, warned = buffer.window, False
     while True:
@@ -94,7 +97,9 @@ def read_windows(
             return
         rows.clear()  # the reader may still hold this window while the next one is filled
         steps = 0 if plan is None else len(plan) // plan.per_step
-        mark = ReaderPosition(mark.start + used, mark.steps + steps, snapshot=buffer.drop(used))
+        mark = ReaderPosition(
+            mark.start + used, mark.steps + steps, snapshot=buffer.drop(used), planner=mark.planner
+        )
         size = buffer.window
 
 

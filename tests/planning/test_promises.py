@@ -12,10 +12,15 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from hf_samplers import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
+from hf_samplers import (
+    BalancedBatchSampler,
+    SortishBatchSampler,
+    TokenBudgetBatchSampler,
+    TokenBudgetStream,
+)
 
 KINDS = {
     "token_budget": TokenBudgetBatchSampler,
@@ -44,6 +49,10 @@ def cost(lengths, batch, options):
     widths = widths * options.get("length_scales", 1)
     widths = widths + widths**2 / (options.get("quadratic_length") or math.inf)
     return widths.sum() if options.get("cost") == "sum" else len(batch) * widths.max(axis=0).sum()
+
+
+def tokens(lengths, rows, options):
+    return cost(lengths, list(rows), {**options, "cost": "sum"})
 
 
 @st.composite
@@ -130,7 +139,14 @@ def test_drop_last_keeps_whole_steps_of_distinct_rows(data):
         announced = len(sampler)
     except ValueError as error:
         assert "drop_last" in str(error)
-        assert strategy == "token_budget" or len(lengths) < size * per_step
+        most = options.get("max_batch_size") if strategy == "token_budget" else size
+        if not (most and len(lengths) < most * per_step):
+            assert strategy == "token_budget"
+            assert tokens(lengths, range(len(lengths)), options) <= size * (per_step - 1) + 1e-9
+            needed = len(
+                make(lengths, setup, num_replicas=1, accumulation_steps=1, sort_window=None)
+            )
+            assert needed < per_step or options["sort_window"]
         return
     for epoch in range(2):
         sampler.set_epoch(epoch)
@@ -139,10 +155,57 @@ def test_drop_last_keeps_whole_steps_of_distinct_rows(data):
         assert max(Counter(flat(batches)).values()) == 1
         if strategy == "token_budget":
             assert max(cost(lengths, batch, options) for batch in batches) <= size + 1e-9
+            # Within windows, an epoch's order may need a step more than every epoch can fill.
+            spare = per_step * (2 if options["sort_window"] else 1)
+            left_out = sorted(set(range(len(lengths))) - set(flat(batches)))
+            assert tokens(lengths, left_out, options) < size * spare
+            assert len(left_out) < (options["max_batch_size"] or math.inf) * spare
         else:
             assert len(flat(batches)) == len(lengths) - len(lengths) % (size * per_step)
         if strategy == "sortish":
             assert {len(batch) for batch in batches} == {size}
+
+
+@settings(max_examples=30)
+@given(st.data())
+def test_drop_last_gives_whole_batches_under_a_budget_that_never_binds(data):
+    lengths = data.draw(lengths_arrays())
+    options = {**data.draw(setups(lengths))[2], "drop_last": True, "max_batch_size": None}
+    size, accumulation = data.draw(st.integers(1, 6)), min(options["accumulation_steps"], 2)
+    options.update(num_replicas=1, accumulation_steps=accumulation)
+    assume(len(lengths) >= size * accumulation)
+    del options["allow_fillers"]
+    capped = {**options, "max_batch_size": size}
+    rows = [{"length": row, "number": number} for number, row in enumerate(lengths.tolist())]
+    columns = {"length_columns": lambda row: row["length"]}
+    for batches in (
+        SortishBatchSampler(lengths, size, max_tokens=10**7, **options),
+        TokenBudgetBatchSampler(lengths, 10**7, **capped),
+        TokenBudgetStream(rows, 10**7, batch_size=size, **columns, **options),
+        TokenBudgetStream(rows, 10**7, **columns, **capped),
+    ):
+        count = len(lengths) // (size * accumulation) * accumulation
+        assert [len(batch) for batch in batches] == [size] * count
+
+
+@settings(max_examples=80)
+@given(st.data())
+def test_no_step_holds_only_fillers(data):
+    lengths = data.draw(lengths_arrays())[: data.draw(st.integers(1, 24))]
+    strategy, size, options = data.draw(setups(lengths))
+    ranks, accumulation = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 2))
+    options.update(num_replicas=ranks, accumulation_steps=accumulation, max_batch_size=1)
+    draw = {
+        "repeats": data.draw(st.sampled_from([1, 1.2, 1.5, 2.5])),
+        "num_samples": data.draw(st.sampled_from([None, 5, 13])),
+    }
+    sampler = make(lengths, (strategy, size if strategy == "token_budget" else 1, options), **draw)
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        batches, per_step = real_batches(sampler), ranks * accumulation
+        assert len(batches) == len(sampler)
+        assert len(flat(batches)) == round((draw["num_samples"] or len(lengths)) * draw["repeats"])
+        assert all(any(batches[at : at + per_step]) for at in range(0, len(batches), per_step))
 
 
 @settings(max_examples=40)
