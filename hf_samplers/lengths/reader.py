@@ -40,12 +40,12 @@ class LengthReader:
 
     def dataset(self, dataset: Any) -> Measured:
         if self.function is not None:
-            return apply_function(dataset, self.function), []
+            return self._combined(apply_function(dataset, self.function), [])
         return self._combined(*measure(dataset, self.choose))
 
     def rows(self, rows: list[Any]) -> Measured:
         if self.function is not None:
-            return checked([self.function(row) for row in in_python(rows)]), []
+            return self._combined(checked([self.function(row) for row in in_python(rows)]), [])
         choose = units.AlsoTokens(self.choose)
         if _in_arrow(rows):
             from .arrow import read_rows

@@ -139,6 +139,8 @@ class _Trial:
             labels = tensor_in(inputs, self._label_key)
             if count_items(inputs, 1, unit, self._label_key):
                 size = sum(own.numel() for own in inputs.values() if torch.is_tensor(own))
+                mask = tensor_in(inputs, "attention_mask")
+                size += 0 if mask is None else int(mask.count_nonzero())
                 kind = labels.item() if labels is not None and labels.numel() == 1 else None
                 found.append((size, row, kind))
         if not found:

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..padding import LAYOUTS
 from ..planning.settings import STRATEGIES, choice, positive
 from ..samplers.job import processes_per_replica
 from .fields import DEFAULTS, Options, describe_options, is_set
-from .options import accumulation_for, strategy_of, training_settings
+from .options import accumulation_for, finds_budget, strategy_of, training_settings
 
 
 @dataclass
@@ -30,7 +31,11 @@ class SortishArgumentsMixin(Options):
             self.length_columns = [self.length_columns]
         choice("loss_unit", self.loss_unit, LOSS_UNITS)
         choice("skip_padding", self.skip_padding, LAYOUTS)
-        for name in ("max_tokens_per_batch", "eval_max_tokens_per_batch", "tokens_per_step"):
+        if isinstance(self.max_tokens_per_batch, str) and not finds_budget(self):
+            with suppress(ValueError):  # the command line gives text
+                self.max_tokens_per_batch = float(self.max_tokens_per_batch)
+        budgets = ["max_tokens_per_batch"] * (not finds_budget(self))
+        for name in (*budgets, "eval_max_tokens_per_batch", "tokens_per_step"):
             if getattr(self, name) is not None:
                 positive(name, getattr(self, name))
         if self.batching_strategy is not None:
@@ -62,6 +67,8 @@ class SortishArgumentsMixin(Options):
                 "tokens_per_step needs the token_budget strategy. Set max_tokens_per_batch, and "
                 "leave batching_strategy unset."
             )
+        if finds_budget(self):
+            return
         ranks = self.world_size // processes_per_replica(self.parallelism_config)
         derived = accumulation_for(self, ranks)
         if self.gradient_accumulation_steps not in (1, derived):

@@ -88,12 +88,13 @@ class StepFeed(TrainerCallback):
         assert startup.weighter is not None
         flaw = loader.shapes.broken_budget(planned, loader.settings)
         usage = batch_usage(planned, loader, startup.skipper)
+        rows = sum(len(batch.ids) for batch in planned.batches)
         # One collective carries all that the ranks must know of each other.
-        lines = world.gather_numbers(flaw is not None, *usage, *startup.weighter.count(step))
-        if lines[:, 0].any():
+        lines = world.gather_numbers(flaw is not None, *usage, rows, *startup.weighter.count(step))
+        (flaws, real, paid, all_rows), counts = lines.T[:4], lines[:, 4:]
+        if flaws.any():
             raise ValueError(next(filter(None, world.gather(flaw))))
-        counts = lines[:, 3:]
-        self.meter.add(lines[:, 1].sum(), lines[:, 2].max() * world.size, bool(counts.any()))
+        self.meter.add(real.sum(), paid.max() * world.size, all_rows.sum(), bool(counts.any()))
         self._counts.add("train", np.sum(counts, axis=0).tolist())
         startup.weighter.open(step, counts)
         self._hosted, self.in_passes = iter(step.batches), True

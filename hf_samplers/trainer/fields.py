@@ -38,10 +38,11 @@ class Options:
         "With a budget: pad batches to at most this many shapes, for torch.compile and for kernels "
         "that plan each shape. Turns skip_padding off.",
     )
-    max_tokens_per_batch: float | None = _option(
+    max_tokens_per_batch: float | str | None = _option(
         None,
         "The budget: the most that one rank's batch may cost, padding included, in the unit of the "
-        "lengths (tokens, frames or seconds). token_budget ignores per_device_train_batch_size.",
+        "lengths (tokens, frames or seconds). token_budget ignores per_device_train_batch_size. "
+        "auto finds the largest that fits in memory.",
     )
     eval_max_tokens_per_batch: float | None = _option(
         None,

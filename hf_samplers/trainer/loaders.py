@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -25,6 +26,7 @@ from ..samplers.batch import PlannedBatchSampler
 from ..samplers.stream import NEED_A_TABLE, TokenBudgetStream
 from ..samplers.stream_source import from_datasets
 from .fields import option
+from .generation import GENERATING, Generation
 from .measuring import KnownLengths, length_reader_for, lines_per_row
 from .options import (
     asks_for_lengths,
@@ -48,7 +50,7 @@ class LoaderFactory:
     ) -> None:
         self._trainer, self._remove_columns = trainer, remove_columns
         self._length_function, self._lengths = length_function, KnownLengths()
-        self._kept: dict[str, tuple[Any, Settings, StepLoader[Any]]] = {}
+        self._kept: dict[str, tuple[Any, Any, StepLoader[Any]]] = {}
         self._inherited: dict[str, Any] = {}
         self._saved: list[Settings] = []
 
@@ -88,17 +90,27 @@ class LoaderFactory:
         loader.steps_per_epoch  # noqa: B018 - raises now if no step can be planned
         return loader
 
-    def for_evaluation(self, dataset: Any, budget: float | None, key: str | None) -> Any:
+    def for_search(self, dataset: Any) -> Any:
+        """The training rows, with no budget yet."""
+        return self._build(dataset, training_settings(self.args), training=True)
+
+    def for_evaluation(
+        self, dataset: Any, key: str | None, was_lowered: bool, generation: Generation | None
+    ) -> Any:
         """With persistent workers, the loader is kept under `key`."""
-        settings = evaluation_settings(self.args, budget)
+        settings = evaluation_settings(self.args, was_lowered)
+        generation = generation if settings.max_tokens else None
+        build = partial(self._build, dataset, settings, False, generation)
         if key is None or not self.args.dataloader_persistent_workers:
-            return self._build(dataset, settings, training=False)
+            return build()
         kept = self._kept.get(key)
-        if kept is None or kept[0] is not dataset or kept[1] != settings:
-            self._kept[key] = (dataset, settings, self._build(dataset, settings, training=False))
+        if kept is None or kept[0] is not dataset or kept[1] != (settings, generation):
+            self._kept[key] = (dataset, (settings, generation), build())
         return self._kept[key][2]
 
-    def _build(self, dataset: Any, settings: Settings, training: bool) -> StepLoader[Any]:
+    def _build(
+        self, dataset: Any, settings: Settings, training: bool, generation: Generation | None = None
+    ) -> StepLoader[Any]:
         check_one_split(dataset)
         trainer, args, world = self._trainer, self.args, world_of(self._trainer)
         as_stock = training and settings.strategy == "random"
@@ -106,6 +118,10 @@ class LoaderFactory:
             trainer.data_collator if as_stock else on_global_generators(trainer.data_collator)
         )
         reader = length_reader_for(args, trainer.model, collator, self._length_function)
+        if generation is not None:
+            in_tokens = getattr(trainer.model, "main_input_name", "input_ids") == "input_ids"
+            rounded = BatchLayout.of(collator).fitted(settings, in_tokens)
+            reader, settings = generation.priced(reader, rounded)
         purpose = "training" if training else "evaluation"
         workers = {
             "num_workers": args.dataloader_num_workers,
@@ -143,7 +159,9 @@ class LoaderFactory:
         self, dataset: Any, reader: LengthReader, settings: Settings, training: bool
     ) -> tuple[Any, list[str]]:
         """The stock batches need no lengths, but dealing them out to several ranks does."""
-        trainer, keep = self._trainer, self._is_held(dataset)
+        # What generating costs depends on each call's keywords.
+        generates = not training and getattr(self.args, "predict_with_generate", False)
+        trainer, keep = self._trainer, self._is_held(dataset) and not generates
         if settings.strategy != "random":
             return self._lengths.for_grouping(dataset, reader, keep, training)
         to_replay = not all(saved.keeps_order for saved in self._saved)
@@ -197,6 +215,8 @@ class LoaderFactory:
         """Allow for what the collator does to the batch's size."""
         if settings.strategy == "random":
             return stock_steps(settings, None)
+        if columns == GENERATING:
+            return settings
         layout = BatchLayout.of(self._trainer.data_collator)
         if layout.flattens and option(self.args, "batch_cost") is None:
             settings = replace(settings, cost="sum")

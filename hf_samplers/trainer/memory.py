@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
+from ..loading.loader import StepLoader
 from ..loading.units import tensor_in
 from ..planning import advice
 from .feed import StepFeed
+from .fields import option
+from .options import finds_budget
 
 _SIZES = ("max_tokens_per_batch", "per_device_train_batch_size", "gradient_accumulation_steps")
 
@@ -27,16 +30,15 @@ class MemoryGuard:
     def __init__(self) -> None:
         self._asked: list[Any] | None = None
         self._lowered: list[Any] | None = None
-
-    def asked_budget(self, args: Any) -> float | None:
-        budget: float | None = (self._asked or _sizes(args))[0]
-        return budget
+        self.has_lowered = False
 
     def notes(self, args: Any) -> dict[str, Any]:
         return {"asked_sizes": self._asked, "sizes": _sizes(args)}
 
     def adopt(self, args: Any, notes: dict[str, Any]) -> None:
         """Don't run out of memory again to find what a checkpoint already knows."""
+        if finds_budget(args) and (found := notes.get("sizes", [None])[0]):
+            args.max_tokens_per_batch = found
         if self._lowered != _sizes(args):  # the user, or a search, has asked for others since
             self._asked = None
         if can_lower(args) and notes.get("asked_sizes") == _sizes(args):
@@ -44,6 +46,10 @@ class MemoryGuard:
 
     def _set(self, args: Any, sizes: dict[str, Any]) -> None:
         self._asked = self._asked or _sizes(args)
+        budget = sizes.get("max_tokens_per_batch")
+        if budget and option(args, "eval_max_tokens_per_batch"):
+            args.eval_max_tokens_per_batch *= budget / args.max_tokens_per_batch
+        self.has_lowered = True
         for name, size in sizes.items():
             if size is not None:
                 setattr(args, name, size)
@@ -67,6 +73,22 @@ class MemoryGuard:
         sizes = advice.sizes(smaller)
         self._set(args, sizes)
         warnings.warn(f"Out of memory. Going on with {advice.spelled(sizes)}.", stacklevel=2)
+
+    def lower_evaluation(self, args: Any, loader: StepLoader[Any], error: RuntimeError) -> None:
+        """Halve an evaluation's budget for it to run again with, or raise."""
+        # Metrics that are computed batch by batch have already counted some rows.
+        can_repeat = can_lower(args) and is_out_of_memory(error) and not args.batch_eval_metrics
+        before = loader.settings.max_tokens
+        if not (can_repeat and before):
+            raise error
+        loader.lower_budget(before / 2)
+        if loader.settings.budget >= before:
+            raise error
+        args.eval_max_tokens_per_batch, self.has_lowered = loader.settings.budget, True
+        warnings.warn(
+            f"Out of memory. Going on with eval_max_tokens_per_batch={loader.settings.budget:g}.",
+            stacklevel=2,
+        )
 
 
 def can_lower(args: Any) -> bool:

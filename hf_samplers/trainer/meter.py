@@ -44,11 +44,18 @@ class Meter:
         self._logged = np.zeros(5)
         self._step = (0.0, 0.0, True)
         self._started = time.perf_counter()
+        self._rows = 0.0
+
+    @property
+    def rows_per_step(self) -> float | None:
+        steps = self._totals[3]
+        return float(self._rows / steps) if steps else None
 
     def start_step(self) -> None:
         self._started = time.perf_counter()
 
-    def add(self, real: float, paid: float, has_labels: bool) -> None:
+    def add(self, real: float, paid: float, rows: float, has_labels: bool) -> None:
+        self._rows += rows
         self._step = (real, paid, has_labels)
 
     def end_step(self) -> None:

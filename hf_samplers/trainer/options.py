@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..planning.settings import Settings
+from ..planning.settings import MAX_LENGTH, Settings
 from ..samplers.stream import NEED_A_TABLE
 from .fields import is_set, option
 
@@ -41,6 +41,10 @@ def strategy_of(args: Any) -> str | None:
     return None
 
 
+def finds_budget(args: Any) -> bool:
+    return bool(option(args, "max_tokens_per_batch") == "auto")
+
+
 def asks_for_lengths(args: Any) -> bool:
     return any(is_set(args, name) for name in (*_DRAWS, "max_row_length", "length_columns"))
 
@@ -72,6 +76,7 @@ def sampler_keywords(args: Any) -> dict[str, Any]:
 def needing_a_table(args: Any) -> list[str]:
     """The options in use that need all rows at once."""
     strategy = ["The balanced strategy"] if strategy_of(args) == "balanced" else []
+    strategy += ['max_tokens_per_batch="auto"'] * finds_budget(args)
     return strategy + [name for name in _DRAWS if is_set(args, name)]
 
 
@@ -79,12 +84,23 @@ def training_settings(args: Any) -> Settings:
     """Raises for values out of range and for settings that contradict each other."""
     strategy = strategy_of(args) or "random"
     rows = None if strategy == "token_budget" else args.per_device_train_batch_size
-    return Settings(strategy, option(args, "max_tokens_per_batch"), rows, **sampler_keywords(args))
+    budget = option(args, "max_tokens_per_batch")
+    if finds_budget(args):
+        if strategy != "token_budget":
+            raise ValueError('max_tokens_per_batch="auto" needs the token_budget strategy.')
+        budget = MAX_LENGTH  # until the search has run
+    return Settings(strategy, budget, rows, **sampler_keywords(args))
 
 
-def evaluation_settings(args: Any, training_budget: float | None) -> Settings:
-    training = training_settings(args)
-    budget = option(args, "eval_max_tokens_per_batch") or training_budget
+def evaluation_budget(args: Any) -> float | None:
+    inherited = None if finds_budget(args) else option(args, "max_tokens_per_batch")
+    budget: float | None = option(args, "eval_max_tokens_per_batch") or inherited
+    return budget
+
+
+def evaluation_settings(args: Any, was_lowered: bool) -> Settings:
+    """A budget that `was_lowered` after running out of memory may have fallen below a row."""
+    training, budget = training_settings(args), evaluation_budget(args)
     rows = min(args.per_device_eval_batch_size, training.max_batch_size or math.inf)
     if training.strategy == "random" and not budget:
         return Settings("random", batch_size=int(rows), seed=training.seed, shuffle=False)
@@ -95,6 +111,6 @@ def evaluation_settings(args: Any, training_budget: float | None) -> Settings:
         None if budget else int(rows),
         shuffle=False,
         # A dropped row would leave a gap among the predictions.
-        oversize="error" if training.oversize == "error" else "alone",
+        oversize="error" if training.oversize == "error" and not was_lowered else "alone",
         **{name: getattr(training, name) for name in kept},
     )

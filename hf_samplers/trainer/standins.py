@@ -91,3 +91,15 @@ class BatchAccelerator:
         kept = sizes if fillers.all() else sizes * (1 - fillers)
         most = len(gathered) // len(sizes)
         return gathered[(torch.arange(most, device=kept.device) < kept[:, None]).ravel()]
+
+
+class LoneAccelerator(BatchAccelerator):
+    """Gathers nothing, for passes that the other ranks don't take part in."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        super().__init__(accelerator, is_filler=False)
+
+    def gather(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        return tensors
+
+    gather_for_metrics = reduce = pad_across_processes = gather  # type: ignore[assignment]

@@ -12,6 +12,7 @@ from ..padding import Skipper
 from .fields import option
 from .hooks import overrides
 from .loss import LossWeighter
+from .record import compare_with_stock
 from .standins import standing_in
 from .trial import Findings, check_regrouping
 
@@ -111,6 +112,11 @@ class Startup:
             tell(self._trainer, summary.line)
             if summary.warning:
                 warnings.warn(summary.warning, stacklevel=2)
+            trainer = self._trainer
+            line, is_off = compare_with_stock(trainer.args, loader, trainer.state.max_steps)
+            tell(trainer, line)
+            if line and is_off:
+                warnings.warn(line, stacklevel=2)
 
 
 def _check_context_parallelism(trainer: Any, rule: LossRule) -> None:

@@ -14,17 +14,20 @@ from ..lengths.rows import RowLength
 from ..loading.loader import StepLoader
 from ..loading.world import check_launch
 from . import setups
+from .budget import find_budget
 from .callbacks import CheckpointAtStepEnd
 from .evaluation import Evaluator, tried_on_first_batch
 from .feed import StepFeed
 from .fields import option
+from .generation import Generation
 from .hooks import check_hooks
 from .loaders import LoaderFactory, world_of
 from .memory import MemoryGuard, can_lower
-from .options import chooses_rows, strategy_of
+from .options import chooses_rows, finds_budget, strategy_of
+from .record import correct_model_card
 from .run_state import RunState
 from .saving import Saved, saving, saving_generators
-from .startup import Startup
+from .startup import Startup, tell
 from .trial import Findings
 from .trl import BatchCounts
 
@@ -70,9 +73,9 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         is_training: bool = False,
         dataloader_key: str | None = None,
     ) -> Any:
-        args, world = self._loaders.args, world_of(self)
         # Only train()'s own call comes from all ranks. One rank may ask alone at other times.
-        starting = self._take_start() if is_training else False
+        starting = is_training and self._take_start(dataset)
+        args, world = self._loaders.args, world_of(self)
         budgeted = not is_training and option(args, "eval_max_tokens_per_batch")
         reason = setups.why_not_ours(self, is_training)
         if reason and (chooses_rows(args) or budgeted):
@@ -83,21 +86,32 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             arguments = (batch_size, sampler_fn, is_training, dataloader_key)
             return super()._get_dataloader(dataset, description, *arguments)
         if not is_training:
-            budget = self._memory_guard.asked_budget(args)
-            return self._loaders.for_evaluation(dataset, budget, dataloader_key)
+            predicts, lowered = dataloader_key is None, self._memory_guard.has_lowered
+            generation = Generation.of(self, getattr(self, "_gen_kwargs", {}), predicts)
+            return self._loaders.for_evaluation(dataset, dataloader_key, lowered, generation)
         seed = torch.initial_seed() % 2**62 if args.data_seed is None else args.data_seed
         if not starting:
             return self._loaders.for_training(dataset, batch_size, seed)
+        if self._memory_guard.has_lowered:
+            batch_size = self._train_batch_size = self.args.train_batch_size
         build = partial(self._loaders.for_training, dataset, batch_size, world.gather(seed)[0])
         return world.agree(build, lambda loader: loader.facts())
 
-    def _take_start(self) -> bool:
+    def _take_start(self, dataset: Any) -> bool:
         """A search has set this trial's arguments by now, and not yet when `train` is called."""
         pending, self._before_loading = self._before_loading, None
         if pending is not None:
             pending()
-            setups.derive_accumulation(self, world_of(self).size)
             self._memory_guard.adopt(self.args, self._saved.run)
+            if finds_budget(self.args):
+                rows = world_of(self).agree(
+                    partial(self._loaders.for_search, dataset), lambda _: {}
+                )
+                self.args.max_tokens_per_batch = find_budget(self, rows)
+                tell(
+                    self, f"max_tokens_per_batch={self.args.max_tokens_per_batch:g} fits in memory."
+                )
+            setups.derive_accumulation(self, world_of(self).size)
             setups.check_evaluation_sets(self, world_of(self))
         return pending is not None
 
@@ -109,7 +123,6 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         check_launch(self.accelerator)
         self._saved = Saved.chosen(resume_from_checkpoint, self.args)
         self._loaders.inherit(self._saved.settings)
-        self._memory_guard.adopt(self.args, self._saved.run)
         size = self.args.per_device_train_batch_size
         self._before_loading = partial(setups.warn_if_search_is_idle, self.args, trial, size)
         try:
@@ -128,7 +141,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._end_run()  # Trainer starts over after running out of memory
         self._findings = Findings(self, world_of(self), self._saved.run.get("findings"))
         self._startup = Startup(self, self._findings, strategy_of(self._loaders.args) is None)
-        self._feed = None
+        self._feed = self._before_loading = None
         if not isinstance(dataloader, StepLoader):
             setups.check_foreign_loader(self, self._loaders.args, dataloader)
             self._saved.check_same_batches(args)
@@ -196,6 +209,15 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._batch_counts.weigh()
         super().log(logs, *args, **kwargs)
 
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        budget = option(self._loaders.args, "max_tokens_per_batch")
+        card = Path(self.args.output_dir, "README.md")
+        if isinstance(budget, int | float) and self.is_world_process_zero() and card.exists():
+            correct_model_card(
+                card, self.args, budget, self._feed and self._feed.meter.rows_per_step
+            )
+
     # Evaluation
 
     def evaluation_loop(
@@ -215,8 +237,12 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             if not isinstance(dataloader, StepLoader):
                 return loop()
             world_of(self).agree(lambda: dataloader, lambda loader: loader.facts())
-            evaluator = Evaluator(self, dataloader, find_rule, self._batch_counts)
-            return evaluator.run(loop, description == "Prediction", metric_key_prefix)
+            while True:
+                evaluator = Evaluator(self, dataloader, find_rule, self._batch_counts)
+                try:
+                    return evaluator.run(loop, description == "Prediction", metric_key_prefix)
+                except RuntimeError as error:
+                    self._memory_guard.lower_evaluation(self.args, dataloader, error)
 
     # Checkpoints
 

@@ -21,6 +21,7 @@ from ..loading.units import count_items, likely_units
 from ..loading.world import World
 from ..padding import Skipper, Verdict, choose_layout
 from .fields import option
+from .standins import LoneAccelerator
 
 _PROBE_ROWS = 4
 
@@ -36,11 +37,12 @@ def items_in(trainer: Any, inputs: Any, members: int) -> Any:
     return count if count is None or members == 1 else count * members
 
 
-class _Rehearsal:
+class Rehearsal:
     """Runs the trainer's loss on a copy of the trainer, so that what it notes or logs is lost."""
 
-    def __init__(self, trainer: Any, model: Any, world: World) -> None:
-        self._trainer, self._model, self._world = trainer, model, world
+    def __init__(self, trainer: Any, model: Any, world: World, alone: bool = False) -> None:
+        """`alone` makes the loss's gathers return this rank's values, so that it waits for none."""
+        self._trainer, self._model, self._world, self._alone = trainer, model, world, alone
 
     def _stand_in(self) -> Any:
         twin = scratch_copy(self._trainer)
@@ -48,6 +50,8 @@ class _Rehearsal:
             setattr(twin, name, scratch_copy(getattr(twin, name)))
         twin.callback_handler.callbacks = []
         twin.args.average_tokens_across_devices, twin.current_gradient_accumulation_steps = False, 1
+        if self._alone:
+            twin.accelerator = LoneAccelerator(twin.accelerator)
         return twin
 
     def _prepared(self, twin: Any, batch: Any) -> Any:
@@ -159,7 +163,7 @@ class Findings:
             return self.verdict
         has_loss = trainer.is_in_train or has_labels(trainer, batch)
         if self.verdict is None or has_loss:
-            rehearsal, self._saw_labels = _Rehearsal(trainer, model, self._world), has_loss
+            rehearsal, self._saw_labels = Rehearsal(trainer, model, self._world), has_loss
             with rehearsal.resting():
                 self.verdict = choose_layout(
                     self._bare_model(),
@@ -181,7 +185,7 @@ class Findings:
         """Call it on every rank."""
         if self.rule is None:
             trainer, asked = self._trainer, option(self._trainer.args, "loss_unit")
-            rehearsal, unit = _Rehearsal(trainer, model, self._world), asked.replace("none", "auto")
+            rehearsal, unit = Rehearsal(trainer, model, self._world), asked.replace("none", "auto")
             with rehearsal.resting():
                 rule = try_loss(
                     self._bare_model(),

@@ -3,12 +3,13 @@
 import json
 import os
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers as tf
-from accelerate import Accelerator
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
 from torch.utils.data import DataLoader
 
 from hf_samplers import SortishBatchSampler, TokenBudgetBatchSampler, prepare_loader
@@ -259,3 +260,63 @@ def test_loading_leaves_the_global_generators_alone():
     assert len(set(draws)) == len(draws)
     assert torch.equal(torch.get_rng_state(), before[0])
     assert np.random.get_state()[2] == before[1]
+
+
+def _own_epochs():
+    accelerator = Accelerator(cpu=True)
+    loader = prepare_loader(accelerator, range(70), TokenBudgetBatchSampler(DATA, 100))
+    loader.set_epoch(accelerator.process_index)
+    list(loader)
+
+
+def test_ranks_in_different_epochs_all_fail():
+    assert all("different epochs, [0, 1]" in error for error in errors_on_ranks(2, _own_epochs))
+
+
+def _undecodable():
+    def rows():
+        if os.environ["RANK"] == "1":
+            b"\xff".decode()
+        yield from DATA
+
+    stream = type("Rows", (torch.utils.data.IterableDataset,), {"__iter__": lambda self: rows()})
+    list(prepare_loader(Accelerator(cpu=True), stream(), max_tokens=100, collate_fn=list))
+
+
+def test_an_error_reaches_the_other_ranks_with_its_type():
+    first, second = errors_on_ranks(2, _undecodable)
+    assert first == second
+    assert first.startswith("UnicodeDecodeError: 'utf-8' codec")
+
+
+def test_row_ids_are_those_of_the_current_batch():
+    loader = loader_for(Accelerator(cpu=True))
+    assert all(loader.row_ids == batch for batch in loader)
+    with pytest.raises(ValueError, match="inside the loop"):
+        assert loader.row_ids
+
+
+def _beside_a_partial_state():
+    with mock.patch.dict(os.environ, clear=True):
+        PartialState(cpu=True)
+    torch.distributed.init_process_group("gloo")
+    return flat(TokenBudgetBatchSampler(DATA, 100, rank=torch.distributed.get_rank()))
+
+
+def test_a_sampler_with_a_rank_trusts_the_process_group_over_an_older_state():
+    assert sorted(flat(on_ranks(2, _beside_a_partial_state))) == list(range(70))
+
+
+def _with_deepspeed():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.distributed_type = DistributedType.DEEPSPEED
+    plugin = DeepSpeedPlugin(
+        hf_ds_config={"gradient_accumulation_steps": 3, "zero_optimization": {}}
+    )
+    accelerator.state.deepspeed_plugins = plugin
+    return loader_for(accelerator).settings.accumulation_steps
+
+
+def test_the_accumulation_of_a_deepspeed_config_is_taken():
+    assert on_ranks(1, _with_deepspeed) == [3]

@@ -425,3 +425,10 @@ def test_pinned_batches_arrive_on_the_device():
     batches = list(prepare_loader(Accelerator(), source(300, 3), **options))
     assert all(batch["row"].is_cuda for batch in batches)
     assert sorted(flat(batch["row"].tolist() for batch in batches)) == list(range(300))
+
+
+def test_a_map_sees_the_indices_that_it_would_without_us():
+    data = in_arrow(64, 4).map(lambda row, index: {"index": index}, with_indices=True)
+    streams = [TokenBudgetStream(data, 200, num_replicas=2, rank=rank) for rank in range(2)]
+    pairs = [(row["row"], row["index"]) for stream in streams for row in flat(stream)]
+    assert sorted(pairs) == [(row, row) for row in range(64)]

@@ -155,7 +155,8 @@ def test_batch_eval_metrics_sees_each_row_once(tmp_path):
 @pytest.mark.parametrize("collator", [m.collate, tf.DataCollatorWithFlattening()])
 def test_preprocessed_token_predictions_come_in_ordered_chunks(collator, tmp_path):
     data = LONG.select(range(10))
-    args = m.arguments(tmp_path, eval_do_concat_batches=False, per_device_eval_batch_size=4)
+    options = {"per_device_eval_batch_size": 4, "batching_strategy": "sortish"}
+    args = m.arguments(tmp_path, eval_do_concat_batches=False, **options)
     trainer = SortishTrainer(
         m.llama(),
         args,
@@ -235,3 +236,99 @@ def test_an_oversize_evaluation_row_stops_the_run_before_it_starts(tmp_path):
     ):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+def test_a_batch_whose_loss_is_not_finite_is_left_out_as_by_the_stock_trainer(tmp_path):
+    data = classified(8).map(
+        lambda row, n: {"labels": float("inf") if n == 0 else 1.0},
+        with_indices=True,
+        remove_columns="labels",
+    )
+    for filters in (True, False):
+        args = m.arguments(tmp_path, per_device_eval_batch_size=2, logging_nan_inf_filter=filters)
+        stock, ours = (
+            kind(m.bert(num_labels=1), args, m.collate).evaluate(data)["eval_loss"]
+            for kind in (tf.Trainer, SortishTrainer)
+        )
+        assert ours == pytest.approx(stock)
+
+
+@pytest.mark.parametrize("empty", [1, 5])
+def test_empty_rows_are_predicted_under_a_budget(empty, tmp_path):
+    data = Dataset.from_dict({"input_ids": [[]] * empty + m.tokens([30, 30, 30])})
+    args = m.arguments(tmp_path, max_tokens_per_batch=30)
+    trainer = SortishTrainer(m.bert(), args, tf.DataCollatorWithPadding(m.tokenizer()))
+    predictions = trainer.predict(data).predictions
+    expected = m.bert().eval()(torch.tensor(data["input_ids"][empty:])).logits.detach()
+    np.testing.assert_allclose(predictions[empty:], expected, atol=1e-6)
+
+
+def test_labels_that_are_a_tensor_per_row_come_back_as_such(tmp_path):
+    class Detector(torch.nn.Linear):
+        def forward(self, input_ids, labels):
+            return {"loss": self.weight.sum(), "logits": input_ids[:, :1].float()}
+
+    def listed(rows):
+        boxes = [{"boxes": torch.tensor(row["labels"])} for row in rows]
+        return {"input_ids": m.collate(rows)["input_ids"], "labels": boxes}
+
+    trainer = SortishTrainer(
+        Detector(1, 1), m.arguments(tmp_path, max_tokens_per_batch=600), listed
+    )
+    labels = trainer.predict(LONG.select(range(9))).label_ids
+    assert [row["boxes"].tolist() for row in labels] == LONG["labels"][:9]
+
+
+def _gathering(folder, options):
+    class Gathers(SortishTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            labels, named = self.accelerator.gather_for_metrics(
+                (inputs["labels"], {"a": inputs["labels"]})
+            )
+            self.rows += len(labels) + len(named["a"])
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    args = m.arguments(folder, num_train_epochs=1, per_device_train_batch_size=3, **options)
+    trainer = Gathers(m.bert(), args, m.collate, classified(19), classified(19))
+    trainer.rows = 0
+    trainer.train()
+    trainer.evaluate()
+    loader = trainer.get_eval_dataloader()
+    if options:
+        return trainer.rows, loader.gather_in_order([batch["labels"] for batch in loader]).tolist()
+    gathered = [trainer.accelerator.gather_for_metrics(batch["labels"]) for batch in loader]
+    return trainer.rows, torch.cat(gathered).tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_tokens_per_batch": 90}])
+def test_users_gathers_see_each_row_once(options, tmp_path):
+    assert (
+        on_ranks(2, _gathering, tmp_path, options) == [(4 * 19, list(classified(19)["labels"]))] * 2
+    )
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"num_beams": 2, "max_new_tokens": 30}])
+def test_generation_stays_within_the_budget_and_predicts_as_the_stock_trainer(options, tmp_path):
+    data = Dataset.from_dict({"input_ids": m.tokens(m.uneven(24)), "labels": [[5, 6]] * 24})
+    model, costs, outputs = talkative_t5(), [], []
+    generate, new = model.generate, options.get("max_new_tokens", 8)
+
+    def noting(input_ids, **kwargs):
+        costs.append(len(input_ids) * options["num_beams"] * (input_ids.shape[1] + new))
+        return generate(input_ids=input_ids, **kwargs)
+
+    model.generate = noting
+    for kind, budget in ((tf.Seq2SeqTrainer, None), (SortishSeq2SeqTrainer, 600)):
+        costs.clear()
+        generating = {"predict_with_generate": True, "generation_max_length": 8}
+        args = m.arguments(
+            tmp_path, SortishSeq2SeqTrainingArguments, max_tokens_per_batch=budget, **generating
+        )
+        trainer = kind(
+            model, args, tf.DataCollatorForSeq2Seq(m.tokenizer()), processing_class=m.tokenizer()
+        )
+        outputs.append(
+            [row[row > 0].tolist() for row in trainer.predict(data, **options).predictions]
+        )
+    assert outputs[0] == outputs[1]
+    assert 300 <= max(costs) <= 600

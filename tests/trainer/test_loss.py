@@ -1,6 +1,5 @@
 """A step's gradient is that of one big batch. The oracle is plain torch on all rows at once."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -67,6 +66,31 @@ class OwnSum(SortishTrainer):
             token_loss(model(**inputs).logits, inputs["labels"], reduction="sum")
             / num_items_in_batch
         )
+
+
+class OwnStep(SortishTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**self._prepare_inputs(inputs)).loss / self.args.gradient_accumulation_steps
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class CountingStep(SortishTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        inputs = self._prepare_inputs(inputs)
+        loss = self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class TwoPasses(SortishTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        inputs, total = self._prepare_inputs(inputs), 0
+        for share in (0.25, 0.75):
+            loss = model(**inputs).loss * share / self.args.gradient_accumulation_steps
+            loss.backward()
+            total += loss.detach()
+        return total
 
 
 class Bag(torch.nn.Module):
@@ -175,6 +199,12 @@ CASES = {
         m.llama, {name: rows[:3] for name, rows in TEXT.items()}, {"loss_unit": "none"}
     ),
     "counted per device": Case(m.llama, TEXT, {"average_tokens_across_devices": False}),
+    "default": Case(m.gpt2, TEXT, {"batching_strategy": None}),
+    "default classifier": Case(m.bert, CLASSES, {"batching_strategy": None}),
+    "real tokens": Case(m.llama, TEXT, {"batch_cost": "sum"}),
+    "own step": Case(m.bert, CLASSES, kind=OwnStep),
+    "own step with a count": Case(m.llama, TEXT, kind=CountingStep),
+    "two bare backward passes": Case(m.llama, TEXT, kind=TwoPasses),
     "sortish": Case(m.gpt2, TEXT, {"batching_strategy": "sortish"}),
     "balanced": Case(m.gpt2, TEXT, {"batching_strategy": "balanced"}),
 }
@@ -191,7 +221,6 @@ def two_epochs(case, folder):
         batch = m.collate(rows)
         for name in ("input_ids", "attention_mask") if width else ():
             batch[name] = torch.nn.functional.pad(batch[name], (0, width - batch[name].shape[1]))
-        seen.append(batch.pop("row").tolist())
         return batch
 
     if "batching_strategy" not in options:
@@ -203,9 +232,16 @@ def two_epochs(case, folder):
 
     class Steps(tf.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            steps.append(sorted({row for rows in gather_object(seen[-2:]) for row in rows}))
+            steps.append(sorted({row for rows in gather_object(seen) for row in rows}))
+            seen.clear()
 
-    trainer = case.kind(case.model(), args, collate, data, callbacks=[Steps], **case.trainer)
+    class Noting(case.kind):
+        def _prepare_inputs(self, inputs):
+            rows = inputs.pop("row").tolist()
+            seen.extend([rows] * torch.is_grad_enabled())
+            return super()._prepare_inputs(inputs)
+
+    trainer = Noting(case.model(), args, collate, data, callbacks=[Steps], **case.trainer)
     trainer.train()
     assert sorted(sum(steps, [])) == sorted([*range(len(data))] * 2)
     oracle, errors = case.model(), []
@@ -214,7 +250,7 @@ def two_epochs(case, folder):
         torch.optim.SGD(oracle.parameters(), args.learning_rate),
     )
     for rows, log in zip(steps, trainer.state.log_history, strict=False):
-        batch = collate(list(data.select(rows)))
+        batch = collate(list(data.select(rows).remove_columns("row")))
         loss = case.oracle(oracle(**batch), batch.get("labels"))
         loss.backward()
         optimizer.step()
@@ -258,12 +294,15 @@ def test_a_classifier_whose_ranks_hold_2_and_30_rows(tmp_path):
     assert max(errors) < 1e-5
 
 
-def test_an_unknown_loss_is_pointed_out_once(tmp_path):
-    args = m.arguments(tmp_path, max_steps=3, gradient_accumulation_steps=4)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        SortishTrainer(Bag(), args, m.collate, Dataset.from_dict(CLASSES)).train()
-    assert sum("Set loss_unit" in str(warning.message) for warning in caught) == 1
+def test_a_loss_that_cannot_be_tried_is_pointed_out_once(tmp_path, recwarn):
+    class Fussy(SortishTrainer):
+        def compute_loss(self, model, *args, **kwargs):
+            assert torch.is_grad_enabled()
+            return super().compute_loss(model, *args, **kwargs)
+
+    args = m.arguments(tmp_path, max_steps=3, max_tokens_per_batch=100)
+    Fussy(Bag(), args, m.collate, Dataset.from_dict(CLASSES)).train()
+    assert sum("Set loss_unit" in str(warning.message) for warning in recwarn) == 1
 
 
 def test_a_flattening_collator_is_detected_and_exact(tmp_path):
@@ -295,11 +334,63 @@ def _weighted_sum(out, labels, num_items_in_batch):
     return total / num_items_in_batch
 
 
-@pytest.mark.parametrize(("function", "warned"), [(_weighted_mean, 1), (_weighted_sum, 0)])
-def test_a_class_weighted_mean_gets_one_warning(function, warned, tmp_path, recwarn):
-    args, data = m.arguments(tmp_path, max_steps=2), Dataset.from_dict(CLASSES)
-    SortishTrainer(m.bert(), args, m.collate, data, compute_loss_func=function).train()
-    assert sum("class-weighted" in str(warning.message) for warning in recwarn) == warned
+def _weighted_by_hand(out, labels, num_items_in_batch):
+    weights = CLASS_WEIGHTS[labels]
+    return (cross_entropy(out.logits, labels, reduction="none") * weights).sum() / weights.sum()
+
+
+def _ranking(out, labels, num_items_in_batch):
+    return cross_entropy(out.logits @ out.logits.T, torch.arange(len(labels)))
+
+
+@pytest.mark.parametrize("function", [_weighted_mean, _weighted_by_hand, _ranking])
+def test_a_budget_refuses_a_loss_that_does_not_split(function, tmp_path):
+    def train(function, **options):
+        args = m.arguments(tmp_path, max_steps=2, max_tokens_per_batch=100, **options)
+        data = Dataset.from_dict(CLASSES)
+        return SortishTrainer(m.bert(), args, m.collate, data, compute_loss_func=function).train()
+
+    with pytest.raises(ValueError, match="doesn't split.*budget unset"):
+        train(function)
+    assert train(function, loss_unit="rows").global_step == train(_weighted_sum).global_step == 2
+
+
+def test_a_collator_that_drops_rows_is_counted_by_what_it_returns(tmp_path):
+    def dropping(rows):
+        return m.collate([row for row in rows if row["input_ids"][0] % 3] or rows[:1])
+
+    args = m.arguments(
+        tmp_path, max_tokens_per_batch=400, gradient_accumulation_steps=2, **m.ONE_SGD_STEP
+    )
+    data, model, oracle = Dataset.from_dict(CLASSES), m.bert(), m.bert()
+    SortishTrainer(model, args, dropping, data).train()
+    oracle(**dropping(list(data))).loss.backward()
+    torch.optim.SGD(oracle.parameters(), 1.0).step()
+    np.testing.assert_allclose(m.weights_of(model), m.weights_of(oracle), atol=1e-5)
+
+
+def test_a_collator_that_adds_rows_cannot_break_the_budget(tmp_path):
+    def train(**options):
+        args = m.arguments(tmp_path, max_tokens_per_batch=200, max_steps=2, **options)
+        data = Dataset.from_dict(CLASSES)
+        return SortishTrainer(m.bert(), args, lambda rows: m.collate(rows * 2), data).train()
+
+    with pytest.raises(ValueError, match="exceeds the budget.*length_scales"):
+        train()
+    assert train(length_scales=[2]).global_step == 2
+
+
+def test_a_step_without_labels_is_left_out_of_the_logged_loss(tmp_path):
+    labels = [row if len(row) > 20 else [-100] * len(row) for row in IDS]
+    args = m.arguments(tmp_path, max_tokens_per_batch=80, num_train_epochs=1, logging_steps=1)
+    trainer = SortishTrainer(
+        m.llama(), args, m.collate, Dataset.from_dict({**TEXT, "labels": labels})
+    )
+    mean = trainer.train().training_loss
+    losses = [log["loss"] for log in trainer.state.log_history[:-1]]
+    assert np.isnan(losses).any()
+    assert mean == pytest.approx(np.nanmean(losses), rel=1e-4)
+    assert np.isfinite(m.weights_of(trainer.model)).all()
 
 
 def test_the_unit_follows_a_replaced_model(tmp_path):

@@ -9,11 +9,12 @@ from accelerate import Accelerator
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_samplers import SortishTrainer, TokenBudgetBatchSampler, prepare_loader
-from hf_samplers.loading.files import write_json
+from hf_samplers.loading.loss_trial import LossRule
 from hf_samplers.trainer.evaluation import Evaluator
 from hf_samplers.trainer.hooks import PRIVATE_HOOKS
-from hf_samplers.trainer.loss import LossRule, LossWeighter
+from hf_samplers.trainer.loss import LossWeighter
 from hf_samplers.trainer.run_state import RunState
+from hf_samplers.trainer.saving import Saved
 from hf_samplers.trainer.trl import BatchCounts
 
 from .. import models as m
@@ -34,6 +35,8 @@ def host(folder, **members):
     return SimpleNamespace(
         args=m.arguments(folder),
         accelerator=Accelerator(cpu=True),
+        get_cp_size=lambda: 1,
+        _get_num_items_in_batch=lambda *_: None,
         label_names=["labels"],
         compute_loss_func=None,
         model_accepts_loss_kwargs=False,
@@ -44,7 +47,7 @@ def host(folder, **members):
 def test_the_weighter_makes_the_batches_means_the_steps_mean(tmp_path):
     trainer, loader = host(tmp_path, current_gradient_accumulation_steps=3), loader_of_rows(900, 3)
     trainer.accelerator = Accelerator(cpu=True, gradient_accumulation_steps=1)
-    weighter, scale = LossWeighter(loader.world, lambda _: LossRule("rows")), torch.ones(())
+    weighter, scale = LossWeighter(loader.world, LossRule("rows"), True, False), torch.ones(())
 
     def training_step(model, inputs, count):
         loss = (scale.requires_grad_() * inputs["labels"]).mean() / 3
@@ -70,7 +73,7 @@ def test_the_evaluator_restores_the_order_and_takes_the_mean(tmp_path):
             trainer.prediction_step(None, inputs)
         return EvalLoopOutput(None, None, {}, 0)
 
-    evaluator = Evaluator(trainer, loader, lambda _: LossRule("rows"), BatchCounts(trainer))
+    evaluator = Evaluator(trainer, loader, lambda *_: LossRule("rows"), BatchCounts(trainer))
     output = evaluator.run(loop, True, "test")
     assert output.predictions.tolist() == list(range(0, 60, 2))
     assert output.metrics == {"test_loss": pytest.approx(14.5)}
@@ -82,9 +85,8 @@ def test_a_run_state_goes_on_with_the_rows_that_are_due(tmp_path):
     step = next(first.loader.steps(first.position))
     assert first.position.step == 0
     first.move_to(step.end)
-    first.save(tmp_path, 1, {})
-    write_json(tmp_path / "trainer_state.json", {"global_step": 1})
-    *_, last_step = second.start(tmp_path, (1, 5, 30, 30, 8, 5, 5), may_shrink=False)
+    saved = Saved(tmp_path, {"global_step": 1}, first.record(1), first.state_dict())
+    *_, last_step = second.start(saved, (1, 5, 30, 30, 8, 5, 5), may_shrink=False)
     rest = [step.batches[0].ids for step in second.loader.steps(second.position)]
     assert sorted(row for ids in (step.batches[0].ids, *rest) for row in ids) == list(range(30))
     assert last_step == 1 + len(rest)

@@ -375,3 +375,66 @@ def test_looking_at_a_batch_during_training_moves_nothing(tmp_path):
     plain = on_ranks(2, m.train, tmp_path, DATA, options)
     peeking = on_ranks(2, m.train, tmp_path, DATA, options, None, None, m.llama, Peeking)
     assert m.rows_of(*peeking) == m.rows_of(*plain)
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint holds no")
+@pytest.mark.parametrize(
+    "pattern", ["optimizer.pt", "training_args.bin", "*r_[sr][tu][an]*.json", "rng*"]
+)
+def test_a_checkpoint_resumes_with_files_deleted(pattern, tmp_path):
+    whole = m.train(tmp_path, DATA, {**BUDGET, "save_strategy": "steps", "save_steps": 5})
+    folder = tmp_path / "checkpoint-5"
+    for path in folder.glob(pattern):
+        path.unlink() if path.name != "trainer_state.json" else None
+    assert len(list(folder.iterdir())) < len(list((tmp_path / "checkpoint-10").iterdir()))
+    rest = m.train(tmp_path / "new", DATA, BUDGET, resume=str(folder))
+    assert rest["seen"] == whole["seen"][5:]
+
+
+def test_a_checkpoint_resumes_with_its_weights_converted(tmp_path):
+    whole = m.train(tmp_path, DATA, BUDGET, stop=5)
+    folder = tmp_path / "checkpoint-5"
+    tf.LlamaForCausalLM.from_pretrained(folder).half().save_pretrained(folder)
+    assert sorted(m.rows_of(whole, m.train(tmp_path, DATA, BUDGET, resume=True))) == sorted(ALL * 2)
+
+
+def test_a_kill_while_a_checkpoint_is_saved_again_leaves_it_whole(tmp_path):
+    class Killed(m.RecordingTrainer):
+        saves = 0
+
+        def _save_optimizer_and_scheduler(self, folder):
+            self.saves += 1
+            if self.saves == 2:
+                raise KeyboardInterrupt
+            super()._save_optimizer_and_scheduler(folder)
+
+    options = {**BUDGET, "save_strategy": "epoch", "save_total_limit": 1}
+    with pytest.raises(KeyboardInterrupt):
+        m.train(tmp_path, DATA, options, stop=3, kind=Killed)
+    assert min(m.train(tmp_path, DATA, options, resume=True)["rates"]) == 3
+
+
+def test_ray_tunes_checkpoint_holds_the_position(tmp_path):
+    args = m.arguments(tmp_path / "run", **BUDGET)
+    trainer = m.RecordingTrainer(m.llama(), args, m.collate, DATA, callbacks=[m.StopAt(4)])
+    trainer.train()
+    trainer._tune_save_checkpoint(str(tmp_path))
+    rest = m.train(tmp_path, DATA, BUDGET, resume=True)
+    assert sorted(m.rows_of(vars(trainer), rest)) == sorted(ALL * 2)
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+def test_an_epoch_that_ends_early_leaves_the_rates_pace_alone(stop, tmp_path):
+    class Early(tf.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_epoch_stop = state.global_step == 4
+
+    def run(folder, resume=None):
+        args = m.arguments(folder, **BUDGET, save_strategy="steps", save_steps=2)
+        trainer = m.RecordingTrainer(m.llama(), args, m.collate, DATA, callbacks=[Early])
+        trainer.train(resume)
+        return trainer.rates
+
+    whole = run(tmp_path)
+    rest = run(tmp_path / "new", str(tmp_path / f"checkpoint-{stop}"))
+    assert rest == {step: rate for step, rate in whole.items() if step >= stop}

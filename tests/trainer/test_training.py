@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 import warnings
 from collections import Counter
 
@@ -27,7 +28,6 @@ def trainer_for(folder, data=DATA, collator=m.collate, kind=m.RecordingTrainer, 
 @pytest.mark.parametrize(
     ("options", "strategy"),
     [
-        ({}, "sortish"),
         ({"train_sampling_strategy": "group_by_length"}, "sortish"),
         ({"train_sampling_strategy": "batch_rebalance"}, "balanced"),
     ],
@@ -38,9 +38,11 @@ def test_plain_training_arguments_work(options, strategy, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "hf_samplers"):
         metrics = trainer.train().metrics
     assert sorted(m.rows_of(vars(trainer))) == list(range(50))
-    (summary,) = [record.message for record in caplog.records if record.name == "hf_samplers"]
+    layout, summary = [record.message for record in caplog.records if record.name == "hf_samplers"]
     assert summary.startswith(f"{strategy}: 7 steps per epoch, 7.1 rows per step")
-    assert f"Useful share {metrics['train_useful_share']:.1%} (random batching:" in summary
+    assert layout.startswith("skip_padding: flat.")
+    planned = float(re.search(r"Useful share ([\d.]+)% \(random batching:", summary)[1]) / 100
+    assert planned - 1e-3 <= metrics["train_useful_share"] <= 1
     assert metrics["train_real_tokens_per_second"] > 0
 
 
@@ -203,9 +205,13 @@ def _pads_to_64(rows):
             {"batching_strategy": "balanced", "max_tokens_per_batch": 150},
             "gradient_accumulation_steps=4",
         ),
-        (DATA, {"accelerator_config": {"split_batches": True}}, "split_batches"),
-        (DATA, {"accelerator_config": {"dispatch_batches": True}}, "dispatch_batches"),
-        (DATA, {"dataloader_in_order": False}, "dataloader_in_order"),
+        (DATA, {"accelerator_config": {"split_batches": True}, "sort_window": 9}, "split_batches"),
+        (
+            DATA,
+            {"accelerator_config": {"dispatch_batches": True}, "sort_window": 9},
+            "dispatch_batches",
+        ),
+        (DATA, {"dataloader_in_order": False, "sort_window": 9}, "dataloader_in_order"),
         (
             DATA.add_column("length", [len(x) // 2 for x in DATA["labels"]]),
             {"max_tokens_per_batch": 100, "length_columns": ["length"]},
@@ -221,18 +227,25 @@ def _pads_to_64(rows):
 def test_bad_input_raises_before_the_first_step(data, options, message, tmp_path):
     trainer = None
     with pytest.raises((ValueError, TypeError), match=message):
-        trainer = trainer_for(tmp_path, data, **options)
+        grouping = (
+            {} if "tokens_per_step" in options else {"train_sampling_strategy": "group_by_length"}
+        )
+        trainer = trainer_for(tmp_path, data, **grouping, **options)
         trainer.train()
     assert trainer is None or not trainer.seen
 
 
 def test_without_a_budget_a_larger_batch_only_warns(tmp_path):
     with pytest.warns(UserWarning, match=r"shape \(8, 64\).*predicted \(8, 40\)"):
-        trainer_for(tmp_path, collator=_pads_to_64, max_steps=1).train()
+        trainer_for(
+            tmp_path, collator=_pads_to_64, max_steps=1, batching_strategy="sortish"
+        ).train()
 
 
 def test_a_sum_of_lengths_with_a_collator_that_pads_warns(tmp_path):
-    trainer = trainer_for(tmp_path, max_tokens_per_batch=128, batch_cost="sum", max_steps=1)
+    trainer = trainer_for(
+        tmp_path, max_tokens_per_batch=128, batch_cost="sum", max_steps=1, skip_padding="off"
+    )
     with pytest.warns(UserWarning, match="collator pads input_ids.*real tokens"):
         trainer.train()
 
@@ -260,13 +273,13 @@ def test_a_new_transform_is_measured_anew(tmp_path):
 
 
 def test_data_parallel_and_a_sampler_of_ones_own_are_refused(tmp_path):
-    trainer = trainer_for(tmp_path)
+    trainer = trainer_for(tmp_path, max_tokens_per_batch=100)
     trainer.args._n_gpu = 2
     with pytest.raises(ValueError, match="DataParallel.*accelerate launch"):
         trainer.train()
     own = type("Own", (SortishTrainer,), {"_get_train_sampler": lambda self, dataset=None: None})
-    with pytest.raises(TypeError, match="weight_column"):
-        trainer_for(tmp_path, kind=own).train()
+    with pytest.raises(ValueError, match="sampler of its own.*weight_column"):
+        trainer_for(tmp_path, kind=own, max_tokens_per_batch=100).train()
 
 
 def _disagree(folder, what):
@@ -276,6 +289,7 @@ def _disagree(folder, what):
     data = {
         "fingerprint": DATA.shuffle(seed=rank),
         "number of rows": DATA.select(range(40 + rank)),
+        "content": m.text_rows([6] * 32).shuffle(seed=rank),
         "exceed": m.text_rows([5, 6 + 200 * rank]),
     }
     m.train(
@@ -288,7 +302,9 @@ def _disagree(folder, what):
     )
 
 
-@pytest.mark.parametrize("what", ["fingerprint", "number of rows", "seed", "max_tokens", "exceed"])
+@pytest.mark.parametrize(
+    "what", ["fingerprint", "number of rows", "seed", "max_tokens", "content", "exceed"]
+)
 def test_ranks_that_disagree_all_fail_and_name_it(what, tmp_path):
     for error in errors_on_ranks(2, _disagree, tmp_path, what):
         assert error.startswith("ValueError")

@@ -1,0 +1,28 @@
+"""The batches within a budget that need the most memory."""
+
+import numpy as np
+
+from .cost import total
+from .settings import Settings
+from .table import CostTable
+
+
+def worst_batches(
+    table: CostTable, settings: Settings, budget: float
+) -> list[tuple[list[int], float]]:
+    """The rows and the cost of each: copies of the longest row, and the shortest rows."""
+    rows = np.setdiff1d(table.kept, table.oversize)
+    rows = rows[np.argsort(table.costs[rows], kind="stable")]
+    longest, most = int(rows[-1]), min(len(rows), settings.most_rows)
+    copies = int(np.clip(budget // table.costs[longest], 1, most))
+    batches = [([longest] * copies, float(copies * table.costs[longest]))]
+    # Where only real tokens count, one long row can widen a batch of many short ones.
+    starts = [rows[:0]] + [rows[-1:]] * (settings.cost != "padded")
+    for start in starts:
+        line = np.concatenate([start, rows[:most]])[:most]
+        costs = np.cumsum(table.costs[line], dtype=np.float64)
+        if settings.cost == "padded":
+            costs = total(np.maximum.accumulate(table.widths[line])) * np.arange(1.0, len(line) + 1)
+        count = max(1, int(np.searchsorted(costs, budget, "right")))
+        batches.append((line[:count].tolist(), float(costs[count - 1])))
+    return batches

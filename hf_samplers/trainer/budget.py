@@ -1,0 +1,140 @@
+"""`max_tokens_per_batch="auto"`: the largest budget whose worst batches fit in memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+import torch
+from accelerate.utils import gather_object, model_has_dtensor, release_memory
+
+from ..loading.sample import Sample
+from ..loading.tables import TableLoader, fetch_rows
+from ..padding.rehearsal import traceless
+from ..planning.advice import longest_cost
+from ..planning.worst import worst_batches
+from .memory import is_out_of_memory
+from .trial import Findings, Rehearsal
+
+_MOST = 2**17  # beyond this a batch is no faster, and only makes the steps fewer
+_MOST_LONGEST_ROWS = 64  # the bound where lengths are in a small unit, such as samples
+_PRECISION = 0.05
+_MARGIN = 0.95  # for fragmentation, and for the shapes between those that were tried
+_HOST_SHARE = 1 / 8  # of the memory, since a host that runs out kills and doesn't raise
+
+
+def largest_fitting(fits: Callable[[float], bool], least: float, most: float) -> float | None:
+    """Double, then bisect. None if not even `least` fits."""
+    if not fits(least):
+        return None
+    low, high = least, math.inf
+    while low < most and high - low > _PRECISION * low:
+        trial = min(2 * low, most) if high == math.inf else (low + high) / 2
+        low, high = (trial, high) if fits(trial) else (low, trial)
+    return low
+
+
+def find_budget(trainer: Any, loader: TableLoader) -> float:
+    """Call it on every rank, before the model is wrapped, so that a rank can fail alone."""
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or model_has_dtensor(trainer.model):
+        raise ValueError(
+            'max_tokens_per_batch="auto" can\'t be used with a sharded model, whose ranks would '
+            "hang when one runs out of memory. Set a number."
+        )
+    table, world = loader.planner.table, loader.world
+    least = longest_cost(table)
+    most = min(max(_MOST, _MOST_LONGEST_ROWS * least), least * len(table))
+    findings = Findings(trainer, world)
+    findings.find_layout(trainer.model, loader.sample())
+    probe, skipper = _Probe(trainer, loader), findings.skipper()
+    try:
+        found = world.agree(lambda: probe.search(least, most), lambda _: {})
+    finally:
+        if skipper is not None:
+            skipper.remove()
+    budgets = gather_object([found])
+    if None in budgets:
+        row = int(table.kept[table.costs[table.kept].argmax()])
+        raise torch.OutOfMemoryError(
+            f"The longest row doesn't fit in memory alone on rank {budgets.index(None)}: "
+            f"row {row}, which costs {table.costs[row]:g}. Truncate it, set max_row_length with "
+            'oversize="drop", or turn on activation checkpointing.'
+        )
+    budget = max(least, min(budgets) * _MARGIN)
+    return math.floor(budget) if math.floor(budget) >= least else budget
+
+
+class _Probe:
+    def __init__(self, trainer: Any, loader: TableLoader) -> None:
+        self._trainer, self._loader = trainer, loader
+        self._rehearsal = Rehearsal(trainer, trainer.model, loader.world, alone=True)
+        self._proven = 0.0  # the cost of the largest batch that has run
+        self._tried: set[tuple[int, ...]] = set()
+
+    def search(self, least: float, most: float) -> float | None:
+        model = self._trainer.model
+        with traceless(model, model.modules()), torch.enable_grad():
+            try:
+                self._reserved = self._reserve()
+                found = largest_fitting(self._fits, least, most)
+            finally:
+                self._reserved = []
+                model.zero_grad()
+                release_memory()
+        return found and min(found, self._proven)
+
+    def _reserve(self) -> list[torch.Tensor]:
+        """Room for the optimizer's two moments, its temporaries, and DDP's copy of the gradient."""
+        args = self._trainer.args
+        copies = (0 if args.optim == "sgd" else 3) + (args.world_size > 1)
+        weights = [weight for weight in self._trainer.model.parameters() if weight.requires_grad]
+        return [torch.empty_like(weight) for weight in weights * copies]
+
+    def _fits(self, budget: float) -> bool:
+        batches = worst_batches(self._loader.planner.table, self._loader.settings, budget)
+        try:
+            for rows, _ in batches:
+                if (key := tuple(rows)) not in self._tried:
+                    self._run(rows)
+                    self._tried.add(key)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        else:
+            self._proven = max(self._proven, *(cost for _, cost in batches))
+            return True
+        release_memory()  # outside the handler, whose traceback holds the failed pass
+        return False
+
+    def _run(self, rows: list[int]) -> None:
+        """The gradients stay, as they do through an accumulation."""
+        trainer, loader = self._trainer, self._loader
+        batch = Sample(fetch_rows(loader.dataset, rows), loader.collate_fn).collated(
+            range(len(rows))
+        )
+        with trainer.accelerator.autocast(), _host_limit(trainer):
+            loss = self._rehearsal.loss(batch)
+        loss.mean().backward()
+
+
+@contextmanager
+def _host_limit(trainer: Any) -> Iterator[None]:
+    """On the CPU, raise once a pass has kept more for its backward pass than is safe."""
+    if trainer.args.device.type != "cpu":
+        yield
+        return
+    room = psutil.virtual_memory().total * _HOST_SHARE / trainer.args.world_size
+    seen = {weight.untyped_storage().data_ptr() for weight in trainer.model.parameters()}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        nonlocal room
+        if (storage := tensor.untyped_storage()).data_ptr() not in seen:
+            seen.add(storage.data_ptr())
+            room -= storage.nbytes()
+        if room < 0:
+            raise torch.OutOfMemoryError("This batch would take too much of the host's memory.")
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        yield

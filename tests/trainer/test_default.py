@@ -1,0 +1,308 @@
+"""With no option set, the stock Trainer is the oracle: the same code on both, the same weights."""
+
+import inspect
+import logging
+import os
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from datasets import Dataset
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+
+from hf_samplers import SortishTrainer, SortishTrainerMixin
+
+from .. import models as m
+from ..ranks import errors_on_ranks, on_ranks
+
+LENGTHS = m.uneven(48, 3, 200)
+IDS = m.tokens(LENGTHS)
+TEXT = Dataset.from_dict({"input_ids": IDS, "labels": IDS})
+CLASSES = Dataset.from_dict({"input_ids": IDS, "labels": [row[0] % 3 for row in IDS]})
+SGD = {
+    "optim": "sgd",
+    "learning_rate": 0.2,
+    "num_train_epochs": 1,
+    "per_device_train_batch_size": 6,
+}
+
+
+def run(kind, folder, model=m.llama, data=TEXT, collator=m.collate, others=None, **options):
+    """The change of the weights, and the positions per real token that reached a linear layer."""
+    model, seen = model(), []
+    args = m.arguments(folder, **{**SGD, **options})
+    trainer = kind(
+        model, args, collator() if inspect.isclass(collator) else collator, data, **others or {}
+    )
+    first = next(x for x in model.modules() if isinstance(x, torch.nn.Linear | tf.Conv1D))
+    first.register_forward_pre_hook(lambda x, y: seen.append(y[0][..., 0].numel() * x.training))
+    start = m.weights_of(model)
+    trainer.train()
+    return m.weights_of(model) - start, sum(seen) / sum(LENGTHS), trainer
+
+
+def assert_same(ours, stock):
+    assert np.linalg.norm(ours - stock) < 1e-3 * np.linalg.norm(stock)
+
+
+def compared(folder, *args, **options):
+    stock, ours = (run(kind, folder, *args, **options) for kind in (tf.Trainer, SortishTrainer))
+    assert_same(ours[0], stock[0])
+    return ours[1]
+
+
+def ranking(out, labels, num_items_in_batch):
+    return cross_entropy(out.logits @ out.logits.T * 50, torch.arange(len(labels)))
+
+
+def on_the_left(rows):
+    flipped = m.collate([{name: own[::-1] for name, own in row.items()} for row in rows])
+    return {name: own.flip(1) for name, own in flipped.items()}
+
+
+def padded(row):
+    pad = [0] * (200 - len(row["input_ids"]))
+    return {"input_ids": row["input_ids"] + pad, "attention_mask": [1] * (200 - len(pad)) + pad}
+
+
+def other(name, **config):
+    def make():
+        torch.manual_seed(0)
+        return tf.AutoModelForCausalLM.from_config(
+            tf.AutoConfig.for_model(name, **m._SMALL, **config)
+        )
+
+    return make
+
+
+SPANS = CLASSES.remove_columns("labels").map(lambda _: {"start_positions": 1, "end_positions": 2})
+MOE = {"num_key_value_heads": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+TWICE = {"gradient_accumulation_steps": 2}
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(tf.TrainingArguments, name)
+)
+MODELS = {
+    "llama": (1.05, (), {}),
+    "gpt2, accumulating with a short last step": (
+        1.05,
+        (m.gpt2,),
+        {"gradient_accumulation_steps": 3},
+    ),
+    "checkpointing": (2.1, (), {CHECKPOINTING: True}),
+    "stored padded": (1.05, (m.bert, CLASSES.map(padded), tf.default_data_collator), {}),
+    "ranking": (1.05, (m.bert, CLASSES), {"others": {"compute_loss_func": ranking}, **TWICE}),
+    "a list of rows": (1.05, (m.llama, list(TEXT)), {"dataloader_drop_last": True}),
+    "a stream": (
+        1.05,
+        (m.llama, TEXT.to_iterable_dataset(3).shuffle(seed=1)),
+        {"max_steps": 4, **TWICE},
+    ),
+    "in order": (1.05, (), {"train_sampling_strategy": "sequential"}),
+    "window": (1.7, (other("mistral", num_key_value_heads=2, sliding_window=150),), {}),
+    "bloom": (1.7, (other("bloom"),), {}),
+    "t5": (1.7, (m.t5,), {}),
+    "left padding": (9, (m.llama, TEXT, on_the_left), TWICE),
+    "spans": (9, (partial(m.bert, tf.BertForQuestionAnswering, 2), SPANS), TWICE),
+    "a router's balance loss": (9, (other("mixtral", **MOE),), TWICE),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_stock_weights_without_the_padding(name, tmp_path):
+    most, args, options = MODELS[name]
+    assert compared(tmp_path, *args, **options) <= most
+
+
+@pytest.mark.parametrize("seed", [None, 7])
+def test_a_masking_collator_draws_the_stock_masks_also_after_a_resume(seed, tmp_path):
+    class Masking(tf.DataCollatorForLanguageModeling):
+        def __init__(self):
+            super().__init__(m.tokenizer(), seed=seed)
+
+    inputs = (partial(m.bert, tf.BertForMaskedLM), TEXT.remove_columns("labels"), Masking)
+    stock, _, _ = run(tf.Trainer, tmp_path, *inputs, num_train_epochs=2)
+    saving = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 5}
+    ours, _, trainer = run(SortishTrainer, tmp_path, *inputs, **saving)
+    assert_same(ours, stock)
+    whole = m.weights_of(trainer.model)
+    trainer.data_collator = Masking()
+    trainer.train(str(tmp_path / "checkpoint-5"))
+    assert (m.weights_of(trainer.model) == whole).all()
+
+
+def test_the_trial_leaves_dropouts_stream_where_it_was(tmp_path):
+    options = {
+        "model": partial(m.gpt2, 0.3),
+        "collator": on_the_left,
+        "num_train_epochs": 2,
+        **TWICE,
+    }
+    stock, ours = (run(kind, tmp_path, **options)[0] for kind in (tf.Trainer, SortishTrainer))
+    np.testing.assert_allclose(ours, stock, atol=1e-6)
+
+
+def test_the_verdict_is_logged_once_and_a_forced_layout_raises(tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "hf_samplers"):
+        run(SortishTrainer, tmp_path, other("bloom"), max_steps=1)
+    assert caplog.text.count("skip_padding: groups.") == 1
+    with pytest.raises(ValueError, match="'flat' failed the trial"):
+        run(SortishTrainer, tmp_path, other("bloom"), skip_padding="flat")
+    assert run(SortishTrainer, tmp_path, skip_padding="off")[1] > 1.4
+
+
+def _on_ranks(folder, name):
+    _, args, options = MODELS[name]
+    stock, ours = (run(kind, folder, *args, **options) for kind in (tf.Trainer, SortishTrainer))
+    return stock[0], ours[0], ours[2].state.log_history[-1]["train_useful_share"]
+
+
+@pytest.mark.parametrize("name", ["llama", "ranking", "left padding"])
+def test_two_ranks_end_with_the_stock_weights(name, tmp_path):
+    for stock, ours, useful in on_ranks(2, _on_ranks, tmp_path, name):
+        assert_same(ours, stock)
+        assert useful > 0.97 or name != "llama"
+
+
+class Killed(m.RecordingTrainer):
+    def training_step(self, *args):
+        if self.state.global_step == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().training_step(*args)
+
+
+def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks_with_the_same_steps(tmp_path):
+    data, model = m.text_rows(LENGTHS[:45]), partial(m.gpt2, 0.2)
+    options = {**SGD, "per_device_train_batch_size": 3, "save_strategy": "steps", "save_steps": 2}
+    whole = on_ranks(2, m.train, tmp_path / "whole", data, options, None, None, model)
+    errors_on_ranks(2, m.train, tmp_path, data, options, None, None, model, Killed)
+    start = str(tmp_path / "checkpoint-2")
+    rest = on_ranks(2, m.train, tmp_path, data, options, True, None, model)
+    assert (rest[0]["weights"] == whole[0]["weights"]).all()
+    assert sorted(m.rows_of(*whole)) == list(range(45))
+    alone = m.train(tmp_path / "alone", data, {**options, **TWICE}, start, None, model)
+
+    def steps(*runs):
+        return {(step, row) for run in runs for step, rows in run["seen"] for row in rows}
+
+    assert steps(alone) == steps(*rest)
+
+
+class Sampling(tf.Trainer):
+    def _get_train_sampler(self, train_dataset=None):
+        return torch.utils.data.WeightedRandomSampler(LENGTHS, 24, generator=torch.manual_seed(1))
+
+
+class Loading(tf.Trainer):
+    def get_train_dataloader(self):
+        batches = [[0, 5, 9], [1, 2, 7], [3, 4, 6]]
+        loader = DataLoader(self.train_dataset, batch_sampler=batches, collate_fn=m.collate)
+        return self.accelerator.prepare(loader)
+
+
+class Fetching(tf.Trainer):
+    def get_batch_samples(self, *args):
+        samples, _ = super().get_batch_samples(*args)
+        for sample in samples:
+            sample["labels"][:, 9:] = -100
+        return samples, self._get_num_items_in_batch(samples, self.args.device)
+
+
+class Stepping(tf.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        first = super().training_step(model, inputs, num_items_in_batch)
+        inputs["input_ids"] = inputs["input_ids"].where(inputs["input_ids"] != 7, 8)
+        return first + super().training_step(model, inputs, num_items_in_batch)
+
+
+class Computing(tf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.calls = getattr(self, "calls", 0) + 1
+        outputs = model(**inputs, output_hidden_states=True)
+        spread = outputs.hidden_states[-1][:, 0].var(dim=0).sum()
+        self.log({"spread": spread.item()})
+        return outputs.loss + spread / self.calls
+
+
+class Epochs(torch.utils.data.Dataset):
+    epoch = 0
+
+    def __len__(self):
+        return 12
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, row):
+        return TEXT[row + 12 * self.epoch]
+
+
+@pytest.mark.parametrize("own", [Sampling, Loading, Fetching, Stepping, Computing, Epochs])
+@pytest.mark.parametrize("above", [False, True])
+def test_the_users_own_code_keeps_its_meaning(own, above, tmp_path):
+    kind, data = (tf.Trainer, Epochs()) if own is Epochs else (own, TEXT.select(range(48)))
+    bases = (kind, SortishTrainer) if above and own is not Epochs else (SortishTrainerMixin, kind)
+    stock, ours = (
+        run(each, tmp_path, m.llama, data, num_train_epochs=2, **TWICE)
+        for each in (kind, type("Ours", bases, {}))
+    )
+    assert_same(ours[0], stock[0])
+    assert len(ours[2].state.log_history) == len(stock[2].state.log_history)
+
+
+def test_every_method_that_the_stock_trainer_calls_is_called_as_often(tmp_path):
+    """So a hook that Trainer gains, and that we would bypass, fails here."""
+
+    def counting(name):
+        def method(self, *args, **kwargs):
+            self.calls.append(name) if "calls" in vars(self) else None
+            return getattr(tf.Trainer, name)(self, *args, **kwargs)
+
+        return method
+
+    names = [n for n, own in vars(tf.Trainer).items() if inspect.isfunction(own) and "__" not in n]
+    # A subclass that overrides one of these has batches of its own, and is left to them.
+    names = [name for name in names if not name.endswith(("_sampler", "_get_dataloader"))]
+    parent = type("Parent", (tf.Trainer,), {name: counting(name) for name in names})
+    counts = []
+    for kind in (parent, type("Ours", (SortishTrainerMixin, parent), {})):
+        options = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 2}
+        args = m.arguments(tmp_path / kind.__name__, **SGD, **TWICE, **options)
+        trainer = kind(m.llama(), args, m.collate, TEXT, TEXT.select(range(8)))
+        trainer.calls = []
+        trainer.train()
+        trainer.predict(TEXT.select(range(8)))
+        counts.append({name: trainer.calls.count(name) for name in trainer.calls})
+    stock, ours = counts
+    assert [name for name, calls in stock.items() if ours.get(name, 0) < calls] == []
+    for name in ("training_step", "compute_loss", "prediction_step", "get_batch_samples", "log"):
+        assert ours[name] == stock[name]
+
+
+def test_predictions_are_the_stock_trainers(tmp_path):
+    args = m.arguments(tmp_path, per_device_eval_batch_size=5)
+    stock, ours = (
+        kind(m.bert(), args, m.collate).predict(CLASSES) for kind in (tf.Trainer, SortishTrainer)
+    )
+    np.testing.assert_allclose(ours.predictions, stock.predictions, atol=1e-6)
+    assert ours.metrics["test_loss"] == pytest.approx(stock.metrics["test_loss"])
+
+
+def test_the_stock_trainer_warns_that_it_ignores_our_options(tmp_path):
+    with pytest.warns(UserWarning, match="Trainer ignores max_tokens_per_batch"):
+        tf.Trainer(m.llama(), m.arguments(tmp_path, max_tokens_per_batch=100))
+
+
+def test_a_parents_loader_refuses_a_budget_and_a_resume_with_other_batches(tmp_path):
+    kind = type("Ours", (SortishTrainerMixin, Loading), {})
+    with pytest.raises(TypeError, match="batches of its own"):
+        run(kind, tmp_path, max_tokens_per_batch=400)
+    *_, trainer = run(kind, tmp_path, save_strategy="steps", save_steps=1)
+    trainer.args.gradient_accumulation_steps = 2
+    with pytest.raises(ValueError, match="other batches.*ignore_data_skip"):
+        trainer.train(str(tmp_path / "checkpoint-1"))

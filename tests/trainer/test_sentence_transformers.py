@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset, DatasetDict
+
+from hf_samplers import SortishArgumentsMixin, SortishTrainerMixin
+
+from .. import models as m
+
+st = pytest.importorskip("sentence_transformers")
+
+
+class Trainer(SortishTrainerMixin, st.SentenceTransformerTrainer):
+    pass
+
+
+class Arguments(SortishArgumentsMixin, st.SentenceTransformerTrainingArguments):
+    pass
+
+
+def pairs(seed):
+    anchors, positives = (
+        [" ".join(f"w{token}" for token in row) for row in m.tokens(m.uneven(24, 2, 200, own), own)]
+        for own in (seed, seed + 1)
+    )
+    return Dataset.from_dict({"anchor": anchors[:12] * 2, "positive": positives})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("data", [pairs(0), DatasetDict(a=pairs(2), b=pairs(4))])
+def test_in_batch_negatives_end_with_their_own_trainers_weights(data, tmp_path):
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    m.bert().bert.save_pretrained(tmp_path)
+    m.tokenizer().save_pretrained(tmp_path)
+    ends = []
+    for kind in (st.SentenceTransformerTrainer, Trainer):
+        model, seen, real = st.SentenceTransformer(str(tmp_path), device="cpu"), [], []
+        first = next(own for own in model.modules() if isinstance(own, torch.nn.Linear))
+        first.register_forward_pre_hook(
+            lambda x, y, seen=seen: seen.append(y[0][..., 0].numel() * x.training)
+        )
+        model[-1].register_forward_pre_hook(
+            lambda x, y, real=real: real.append(
+                y[0]["attention_mask"].sum() * torch.is_grad_enabled()
+            )
+        )
+        options = {"optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 6}
+        args = m.arguments(
+            tmp_path, Arguments, batch_sampler="no_duplicates", num_train_epochs=1, **options
+        )
+        start = m.weights_of(model)
+        trainer = kind(model, args, data, data, loss=MultipleNegativesRankingLoss(model))
+        trainer.train()
+        losses = [own for name, own in trainer.evaluate().items() if name.endswith("loss")]
+        ends.append((m.weights_of(model) - start, losses))
+    assert np.linalg.norm(ends[1][0] - ends[0][0]) < 1e-3 * np.linalg.norm(ends[0][0])
+    assert ends[1][1] == pytest.approx(ends[0][1], rel=1e-4)
+    assert sum(seen) <= 1.1 * sum(real)
