@@ -79,19 +79,21 @@ def make_probe(batch: Any, narrow: bool, seq2seq: bool, pad_id: int) -> Probe:
     except Unfit:
         return Probe(batch)
     result: Any = copy(batch)
-    sizes = {}
+    sizes, narrowed = {}, False
     for number, side in enumerate(sides):
         # Each side gets a width of its own, by which its trunk's call is known.
         width = min(side.shape[-1], NARROW + number) if narrow else side.shape[-1]
         kept = side.lengths.clip(max=width)
         if kept.min() > 0.75 * width:
             kept[-1] = max(1, 2 * width // 3)
-        if width < side.shape[-1]:
+        narrowed |= width < side.shape[-1]
+        # Rows of equal length may never skip anything, so their length is verified when one does.
+        if width < side.shape[-1] and side.lengths.min() < side.shape[-1]:
             sizes[width] = int(side.lengths.max()), side.shape[-1], int(side.lengths.sum())
         for name in side.names:
             filler = IGNORED if "labels" in name else pad_id if "input_ids" in name else 0
             result[name] = _cut(tensors.pop(name), side, kept, width, filler)
-    for name, value in tensors.items() if sizes else ():
+    for name, value in tensors.items() if narrowed else ():
         # These may be positions, such as a span's, and must stay inside their rows.
         if value.dtype in (torch.int32, torch.int64) and value.ndim:
             result[name] = torch.where(value < 0, value, value % (NARROW // 2))
