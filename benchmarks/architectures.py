@@ -107,6 +107,7 @@ MODELS = {
         "mpnet": {},
         "roberta": {},
         "xlm-roberta": {},
+        "xlnet": {"d_head": 8},
     },
     "MaskedLM": {"bert": {}},
     "TokenClassification": {"bert": {"num_labels": VOCABULARY}},
@@ -117,7 +118,11 @@ MODELS = {
         "marian": {**SEQ2SEQ, "decoder_vocab_size": VOCABULARY},
         "mt5": SEQ2SEQ,
         "pegasus": SEQ2SEQ,
-        "switch_transformers": SEQ2SEQ,
+        "switch_transformers": {
+            **SEQ2SEQ,
+            "num_sparse_encoder_layers": 1,
+            "num_sparse_decoder_layers": 1,
+        },
         "t5": SEQ2SEQ,
     },
 }
@@ -160,11 +165,12 @@ def measure(kind: str, head: str, options: dict) -> list[str]:
     batch = make_batch(head, [7, 100, 21, 2, 60, 12, 33, 9])
     ours, padded = gradient(model, batch), gradient(stock, batch)
     objection = verdict.reason if verdict.layout == "off" else verdict.reason.partition("; ")[2]
+    objection = objection.replace("`flat` was turned down because ", "").rstrip(".")
     return [
         type(model).__name__,
         f"`{verdict.layout}`" + ", through the head" * verdict.through_head,
         f"{(ours - padded).norm() / padded.norm():.0e}",
-        objection.replace("`flat` was turned down because", "Not flat:").rstrip("."),
+        objection[:1].lower() + objection[1:],
     ]
 
 

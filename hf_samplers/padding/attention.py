@@ -37,9 +37,9 @@ def cut_for_attention(sizes: np.ndarray, features: int, device: torch.device) ->
     On an accelerator a call is dear and so is each new shape. All rows then share one, unless that
     would pad them out of all proportion.
     """
-    step, call_cost = (1, 4e6) if device.type == "cpu" else (64, 2e9)
+    step, call_cost = (1, 1.5e6) if device.type == "cpu" else (64, 2e9)
     widths = -(-sizes // step) * step
-    cuts = cheapest_cut(widths * (widths + 32), call_cost / features)
+    cuts = cheapest_cut(widths * (widths + 64), call_cost / features)
     return [Packing(sizes[cut], int(widths[cut.start])) for cut in cuts]
 
 

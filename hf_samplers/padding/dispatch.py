@@ -49,7 +49,10 @@ class Dispatcher:
         self.verdict = verdict
         self.group_cost = group_cost
         self.host = Host()
+        # For the trial: skip however little padding, fill it with values, and tell if any was.
+        self.least_padding = WORTH_SKIPPING
         self.marked = False
+        self.skipped = False
         self.scope = Scope()
         modules = anatomy.trunks_of(model) if verdict.layout != "off" else []
         findings = verdict.trunks or [Finding(verdict.layout)] * len(modules)
@@ -85,7 +88,7 @@ class Dispatcher:
         return cheapest_cut(packing.sizes, default if self.group_cost is None else self.group_cost)
 
     def worthwhile(self, packing: Packing) -> bool:
-        return packing.total < (1 - WORTH_SKIPPING) * packing.rows * packing.width
+        return packing.total < (1 - self.least_padding) * packing.rows * packing.width
 
     def read(self, module: nn.Module, arguments: dict[str, Any]) -> Call:
         """Raises `Unfit` if this call must run padded."""
@@ -128,9 +131,7 @@ class Dispatcher:
         cuts = self.cuts(call.packing, call.device)
         most, fewest_rows = ranks.most(len(cuts), -call.packing.rows)
         count = min(most, -fewest_rows)
-        # One group as wide as the batch is the stock call.
-        idle = count == 1 and call.packing.sizes[0] == call.packing.width
-        if not ranks.any(not idle) or not limits.allow("groups", call, bench):
+        if not limits.allow("groups", call, bench):
             return None
         cuts = cuts if count == len(cuts) else cut_into(call.packing.sizes, count)
         return trunk.groups(forward, call, spread, cuts)
@@ -208,6 +209,7 @@ class Dispatcher:
         return output.to_tuple() if as_tuple else output
 
     def spread(self, packing: Packing, name: str, line: Tensor) -> Tensor:
+        self.skipped |= not packing.full
         if name == "last_hidden_state" and self.scope.packed is not None:
             if not np.array_equal(self.scope.packed.lengths, packing.lengths):
                 raise Unfit("the head gives its trunk other rows than its own")

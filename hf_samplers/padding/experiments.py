@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .anatomy import has_experts
+from .attention import RowMask
 from .calls import Call
 from .grouping import cut_into
 from .layouts import Forward, Trunk
@@ -63,6 +64,8 @@ def failure(experiment: Callable[[], object]) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
+        if RowMask.__name__ in str(error):
+            return "the model applies the mask in attention code of its own"
         message = str(error).strip().partition("\n")[0][:100].rstrip(".")
         return f"it raised {type(error).__name__} ({message})"
     return None

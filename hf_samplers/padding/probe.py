@@ -85,7 +85,7 @@ def make_probe(batch: Any, narrow: bool, seq2seq: bool, pad_id: int) -> Probe:
         width = min(side.shape[-1], NARROW + number) if narrow else side.shape[-1]
         kept = side.lengths.clip(max=width)
         if kept.min() > 0.75 * width:
-            kept[-1] = max(1, 2 * width // 3)
+            kept[::-2] = max(1, 2 * width // 3)
         narrowed |= width < side.shape[-1]
         # Rows of equal length may never skip anything, so their length is verified when one does.
         if width < side.shape[-1] and side.lengths.min() < side.shape[-1]:

@@ -82,13 +82,14 @@ class _Trial:
             # Some losses need whole rows, such as those with tokens that stand for an image.
             probe, examiner, stock, tolerance = self._observe(batch, narrow=False)
         verdict = self._merge(examiner)
-        if all(self.gather(all(packing.full for packing in examiner.packings))):
-            raise Unfit("the trial saw no padding, so it can't tell whether the loss reads any")
 
         def skipping(marked: bool) -> list[Tensor]:
             dispatcher = Dispatcher(self.model, verdict)
-            dispatcher.marked = marked
-            return self._pass(dispatcher, probe, examiner.packings)[0]
+            dispatcher.marked, dispatcher.least_padding = marked, 0
+            values = self._pass(dispatcher, probe, examiner.packings)[0]
+            if not any(self.gather(dispatcher.skipped)):
+                raise Unfit("the trial had no padding to skip, so the loss may still read some")
+            return values
 
         ours = skipping(marked=False)
         moved = _difference(skipping(marked=True), ours)

@@ -121,12 +121,22 @@ def test_off_with_its_cause(model, rows, cause):
     assert cause in verdict.reason
 
 
-@pytest.mark.parametrize("lengths", [c.PROBE, [30, 30], [12]])
+@pytest.mark.parametrize("lengths", [c.PROBE, [30, 30], [12], [30] * 40 + [9]])
 def test_any_probe_shows_whether_the_loss_reads_padding(lengths):
-    spans = c.build("bert", "QuestionAnswering")
-    assert "reads padded" in verdict_of(spans, c.batch(lengths, "QuestionAnswering")).reason
+    for kind in ("bert", "deberta-v2"):
+        spans = c.build(kind, "QuestionAnswering")
+        assert "reads padded" in verdict_of(spans, c.batch(lengths, "QuestionAnswering")).reason
     assert verdict_of(c.build(head=CLASSES), c.batch(lengths, CLASSES)).layout == "flat"
     assert verdict_of(c.build(), c.batch(lengths)).through_head
+
+
+def test_a_probe_that_cannot_be_given_padding_proves_nothing():
+    def loss(model, rows):
+        return model(rows["ids"], torch.ones_like(rows["ids"]), labels=rows["ids"]).loss
+
+    assert (
+        "no padding to skip" in verdict_of(c.build(), {"ids": torch.full((2, 9), 5)}, loss).reason
+    )
 
 
 def test_batch_normalisation_in_a_head_that_sees_padding():
