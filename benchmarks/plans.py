@@ -111,6 +111,49 @@ def gap_to_brute_force(lengths, ranks, accumulation, size=2, steps=40):
     return f"{found / best - 1:.2%}"
 
 
+def best_widths(lengths, count):
+    """The useful share if each row were padded to one of the best `count` widths, and no more."""
+    widths, rows = np.unique(lengths, return_counts=True)
+    below = np.append(0, np.cumsum(rows))
+    held = below[None, 1:] - below[:-1, None]
+    paid = np.where(held > 0, held * widths, np.inf)
+    best = paid[0]
+    for _ in range(count - 1):
+        best = np.minimum(best, (best[:-1, None] + paid[1:]).min(axis=0))
+    return f"{100 * lengths.sum() / best[-1]:.1f}"
+
+
+def shaped(lengths, budget, **options):
+    """Useful share, steps, and the shapes that the batches of two epochs have."""
+    sampler = TokenBudgetBatchSampler(
+        lengths, budget, num_replicas=8, accumulation_steps=2, **options
+    )
+    multiple, shapes = options.get("pad_to_multiple_of"), []
+    for epoch in (0, 1):
+        sampler.set_epoch(epoch)
+        for batch in sampler:
+            rounded = multiple and -(-lengths[batch].max() // multiple) * multiple
+            shapes.append((len(batch), rounded or sampler.width_of(batch)[0]))
+    loads = np.prod(shapes, axis=1).reshape(-1, 2, 8).sum(axis=1)
+    share = 2 * lengths.sum() / (8 * loads.max(axis=1).sum())
+    return f"{100 * share:.1f} / {len(loads) // 2} / {len(set(shapes))}"
+
+
+def print_shapes(sets):
+    sets = {name: data for name, data in sets.items() if data[0].dtype.kind == "i"}
+    print("A bounded number of shapes, 8 × 2: useful share % / steps / shapes in two epochs\n")
+    lines = []
+    for most in (4, 8, 16, 32):
+        lines += [
+            [f"max_shapes={most}", *(shaped(*data, max_shapes=most) for data in sets.values())],
+            [f"best {most - 1} widths", *(best_widths(x, most - 1) for x, _ in sets.values())],
+        ]
+    for multiple in (128, 1):
+        cells = [shaped(*data, pad_to_multiple_of=multiple) for data in sets.values()]
+        lines.append([f"pad_to_multiple_of={multiple}", *cells])
+    print_table(["", *sets], lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a CSV file of lengths, or a folder of them")
@@ -150,6 +193,7 @@ def main() -> None:
         for o in MIXING
     }
     table("token_budget with more mixing, 8 × 2", mixing, 8, 2)
+    print_shapes(sets)
     print("balanced above brute force, on steps of 2 rows per batch\n")
     lines = [
         [

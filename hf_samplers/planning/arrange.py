@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -42,18 +43,20 @@ class RowsToBatch:
         )
         self.rows = table.kept if rows is None and len(table.oversize) else rows
         self.size = len(table) if self.rows is None else len(self.rows)
-        self.alone, shared = table.alone, self.rows
+        self.alone, self._shared = table.alone, self.rows
         if self.rows is not None and len(table.alone):
             is_alone = np.isin(self.rows, table.alone)
-            self.alone, shared = self.rows[is_alone], self.rows[~is_alone]
+            self.alone, self._shared = self.rows[is_alone], self.rows[~is_alone]
         self.window = window if window and (window < self.size or window == 1) else None
-        self._batching: Batching | None = None
-        if self.size > len(self.alone):
-            if self.window and shared is not None:
-                self._batching = Windowed(table, shared, settings, self.window)
-            else:
-                kind = Packed if settings.cost == "sum" else Grouped
-                self._batching = kind(table, shared, settings)
+
+    @cached_property
+    def _batching(self) -> Batching | None:
+        if self.size == len(self.alone):
+            return None
+        if self.window and self._shared is not None:
+            return Windowed(self.table, self._shared, self.settings, self.window)
+        kind = Packed if self.settings.cost == "sum" else Grouped
+        return kind(self.table, self._shared, self.settings)
 
     @property
     def fewest(self) -> int:
@@ -102,14 +105,16 @@ class RowsToBatch:
         """
         settings, per_step = self.settings, self.settings.batches_per_step
         rows, bounds = self._cut(max(min(steps * per_step, self.size), self.fewest), rng)
-        left_out = rows[:0]
+        rows, left_out = rows[: bounds[-1]], rows[bounds[-1] :]
+        stays: np.ndarray | slice = slice(None)
         if (count := len(bounds) - 1) > steps * per_step:
             turn = rng.permutation(count) if settings.shuffle else np.arange(count)
             stays, sizes = turn < steps * per_step, np.diff(bounds)
-            rows, left_out = rows[np.repeat(stays, sizes)], rows[np.repeat(~stays, sizes)]
+            is_kept = np.repeat(stays, sizes)
+            rows, left_out = rows[is_kept], np.concatenate([rows[~is_kept], left_out])
             bounds = np.append(0, np.cumsum(sizes[stays]))
         row_widths = self.table.widths.take(rows, axis=0)
-        costs, widths = batch_costs(row_widths, bounds, settings.cost)
+        costs, widths = self._price(row_widths, bounds, stays)
         fillers = (0, steps * per_step - len(costs))
         costs, widths, sizes = (np.pad(x, fillers) for x in (costs, widths, np.diff(bounds)))
         grid = np.arange(len(costs)).reshape(steps, per_step)
@@ -126,6 +131,12 @@ class RowsToBatch:
             grid = np.take_along_axis(grid, order, axis=1)
         starts = np.cumsum(sizes) - sizes
         return Batches(rows, starts[grid.ravel()], sizes[grid.ravel()], per_step, left_out)
+
+    def _price(
+        self, row_widths: np.ndarray, bounds: np.ndarray, stays: np.ndarray | slice
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cost and the width of each batch. They are those that `stays` picked from the cut."""
+        return batch_costs(row_widths, bounds, self.settings.cost)
 
     def _deal(
         self,

@@ -35,6 +35,11 @@ class Usage:
         bounds = np.append(plan.starts[real], len(plan.rows))
         tokens, costs = np.zeros(len(plan)), np.zeros(len(plan))
         tokens[real], _ = cost.batch_costs(cost.scaled(lengths, settings), bounds, "sum")
+        if plan.shapes is not None:
+            sizes = plan.sizes[real]
+            widths = plan.shapes.widths_for(sizes, np.maximum.reduceat(lengths, bounds[:-1]))
+            costs[real] = sizes * cost.total(cost.scaled(widths, settings))
+            return tokens, costs
         widths = cost.scaled(cost.padded(lengths, settings), settings)
         costs[real], _ = cost.batch_costs(widths, bounds, settings.cost)
         return tokens, costs

@@ -2,11 +2,13 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+
+from .shapes import Shapes
 
 
 class Plan(Protocol):
@@ -42,6 +44,7 @@ class Batches:
     sizes: np.ndarray
     per_step: int
     left_out: np.ndarray
+    shapes: Shapes | None = None  # that the batches are padded to
 
     @classmethod
     def in_order(cls, rows: np.ndarray, sizes: np.ndarray, per_step: int) -> "Batches":
@@ -80,7 +83,9 @@ class Batches:
         """The first `count` batches, with their rows laid out in that order."""
         starts, sizes = self.starts[:count], self.sizes[:count]
         places = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
-        return Batches.in_order(self.rows[places], sizes, self.per_step)
+        return replace(
+            Batches.in_order(self.rows[places], sizes, self.per_step), shapes=self.shapes
+        )
 
     @property
     def fillers(self) -> int:

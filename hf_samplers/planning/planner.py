@@ -1,9 +1,10 @@
 """The plan of any epoch, as a pure function of the lengths, the settings and the epoch number."""
 
+import copy
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -15,7 +16,9 @@ from .arrange import RowsToBatch
 from .balanced import BalancedPlan
 from .draw import Draw
 from .plan import Batches, Plan
-from .settings import Settings
+from .settings import Settings, without_shapes
+from .shaped import ShapedRows
+from .shapes import Shapes
 from .steps import StepsPlan, batch_count
 from .table import CostTable
 
@@ -36,6 +39,9 @@ class Planner:
         self._stock_order = stock_order
         if settings.strategy == "sortish" and settings.drop_last and settings.max_tokens:
             _check_whole_batches(table, settings)
+        if settings.max_shapes:
+            _check_can_shape(table, weights)
+        self.rest_shapes: Shapes | None = None
 
     def under(self, settings: Settings) -> "Planner":
         """A planner for the same rows under other settings."""
@@ -47,6 +53,35 @@ class Planner:
         )
         table = self.table if same_prices else CostTable(self.table.source, settings)
         return Planner(table, settings, self.weights, self._stock_order)
+
+    def with_shapes(self, shapes: Shapes | None) -> "Planner":
+        """The planner of a resumed epoch whose rest has these shapes; None: of a whole epoch."""
+        if shapes is self.rest_shapes:
+            return self
+        planner = copy.copy(self)
+        planner.rest_shapes = shapes
+        return planner
+
+    @property
+    def shapes(self) -> Shapes | None:
+        """What the batches are padded to, under `max_shapes`."""
+        return (self.rest_shapes or self._shaped.shapes) if self.settings.max_shapes else None
+
+    def width_of(self, batch_rows: Sequence[int] | np.ndarray) -> tuple[int, ...]:
+        """The width in each length column to pad a batch of these rows to, under `max_shapes`."""
+        if self.shapes is None:
+            raise ValueError("Batches have no fixed widths unless max_shapes is set.")
+        longest = self.table.lengths[batch_rows].max(axis=0, keepdims=True)
+        return tuple(self.shapes.widths_for(np.array([len(batch_rows)]), longest)[0].tolist())
+
+    @property
+    def filler_rows(self) -> list[int]:
+        """The rows that a filler runs. Under `max_shapes`, only one-row batches need fillers."""
+        return [self.table.filler]
+
+    @cached_property
+    def _shaped(self) -> ShapedRows:
+        return ShapedRows(self.table, self.settings, self.table.kept)
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -67,6 +102,8 @@ class Planner:
             return settings.agreed_steps
         if settings.keeps_order:
             steps = -(-batch_count(self.draw.layer_sizes, settings) // settings.batches_per_step)
+        elif settings.max_shapes:
+            steps = self._shaped.whole_steps()
         else:
             steps = sum(self._layer_steps)
         if steps == 0:
@@ -140,6 +177,8 @@ class Planner:
         if settings.keeps_order:
             self.check_epochs([epoch])
             return self.random_steps(epoch)
+        if settings.max_shapes:
+            return self._shaped.planned(self._rng(seeds.ARRANGE, epoch), self._undrawn)
         if self.draw.is_fixed and settings.sort_window is None and not settings.drop_last:
             pools = [self._everything] * self.draw.layer_count
         else:
@@ -248,6 +287,8 @@ class Planner:
             rows = rng.permutation(rows)
         if not len(rows):
             return self.nothing
+        if settings.max_shapes:
+            return ShapedRows(self.table, settings, rows, like=self._shaped).planned(rng, left_out)
         layers = _copies_apart(rows, self.draw.layer_count)
         if settings.keeps_order:
             self._check_fit(lambda planner: planner.in_order(layers, left_out).fits())
@@ -262,6 +303,16 @@ def _check_whole_batches(table: CostTable, settings: Settings) -> None:
             f"With drop_last, sortish batches have exactly {settings.batch_size} rows, and "
             f"that many long rows exceed the budget of {settings.budget:.15g}. "
             "Lower the batch size, or choose token_budget."
+        )
+
+
+def _check_can_shape(table: CostTable, weights: np.ndarray | None) -> None:
+    if weights is not None:
+        raise ValueError(without_shapes("weights"))
+    if table.lengths.dtype.kind == "f":
+        raise ValueError(
+            "max_shapes needs whole lengths to pad to. Count samples or frames instead of "
+            "seconds, and set length_scales to keep the budget's unit."
         )
 
 

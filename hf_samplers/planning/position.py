@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .plan import Plan
+from .plan import Batches, Plan
 from .planner import Planner
 from .settings import PLANNER_VERSION, Settings
 from .state import seal, unseal
@@ -51,7 +51,7 @@ class Position:
 
     @classmethod
     def start(cls, planner: Planner, epoch: int = 0) -> "Position":
-        return cls(Epoch(planner, epoch))
+        return cls(Epoch(planner.with_shapes(None), epoch))
 
     def at_epoch(self, epoch: int) -> "Position":
         if epoch == self.epoch and not self.within.past:
@@ -164,7 +164,10 @@ def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -
 
     def position(plan: Plan, done: int) -> Position:
         past_share = 0.0 if due is None else 1 - len(due) / all_rows
-        within = Epoch(planner, epoch, tuple(past), past_share, plan, ours.planner)
+        shapes = plan.shapes if past and isinstance(plan, Batches) else None
+        within = Epoch(
+            planner.with_shapes(shapes), epoch, tuple(past), past_share, plan, ours.planner
+        )
         saved_under = replace(last.settings, planner=PLANNER_VERSION)
         return Position(within, min(done, len(plan)), saved_under)
 

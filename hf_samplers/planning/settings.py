@@ -78,6 +78,7 @@ class Settings:
     num_samples: int | None = None
     replacement: bool | None = None
     repeats: float = 1.0
+    max_shapes: int | None = None
     # Steps in an epoch, where ranks that hold different data have agreed on them.
     agreed_steps: int | None = None
     # Whether balanced ends an epoch as random does: with only as many rounds as the rows need.
@@ -89,6 +90,8 @@ class Settings:
         for name, value in self._checked().items():
             object.__setattr__(self, name, value)
         self._check_together()
+        if self.max_shapes:
+            _check_shapes(self)
 
     def _checked(self) -> dict[str, Any]:
         given = {name: value for name, value in vars(self).items() if value is not None}
@@ -106,7 +109,7 @@ class Settings:
         }
         for name in ("num_replicas", "accumulation_steps"):
             checked[name] = whole(name, getattr(self, name), most=MAX_BATCHES_PER_STEP)
-        for name in ("batch_size", "max_batch_size", "num_samples", "agreed_steps"):
+        for name in ("batch_size", "max_batch_size", "num_samples", "max_shapes", "agreed_steps"):
             if name in given:
                 checked[name] = whole(name, given[name], most=MAX_ROWS)
         for name in ("max_tokens", "max_row_length", "quadratic_length"):
@@ -208,6 +211,32 @@ class Settings:
             for name, value in vars(self).items()
             if value != getattr(other, name) and name != "planner"
         ]
+
+
+def _check_shapes(settings: Settings) -> None:
+    if settings.strategy != "token_budget":
+        raise ValueError(
+            f"max_shapes needs a budget to choose shapes within, not the {settings.strategy} "
+            "strategy. Choose token_budget, or bound the shapes with pad_to_multiple_of."
+        )
+    conflicts = {
+        'a cost of "sum"': settings.cost != "padded",
+        "sort_window": settings.sort_window,
+        "num_samples": settings.num_samples,
+        "replacement": settings.replacement,
+        "repeats": settings.repeats != 1,
+    }
+    for name, is_set in conflicts.items():
+        if is_set:
+            raise ValueError(without_shapes(name))
+
+
+def without_shapes(name: str) -> str:
+    return (
+        f"max_shapes can't be combined with {name}: it sorts all the rows of the data set into "
+        "padded shapes that every epoch fills exactly. Leave one of them out; "
+        "pad_to_multiple_of also bounds the widths."
+    )
 
 
 def _what_fills_steps(settings: Settings) -> list[Any]:

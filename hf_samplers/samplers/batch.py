@@ -1,7 +1,7 @@
 """Batch samplers: a position in a plan, behind torch's sampler interface."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -135,7 +135,19 @@ class PlannedBatchSampler(Sampler[list[int]]):
         plan, stride = start.plan, self._stride
         for done in range(start.done, len(plan), stride):
             self.bookmark.move(start, Position(start.within, done + stride))
-            yield plan.batch(done + (self.rank or 0)).tolist() or [self.planner.table.filler]
+            yield plan.batch(done + (self.rank or 0)).tolist() or self.planner.filler_rows
+
+    @property
+    def shapes(self) -> list[tuple[int, int | tuple[int, ...]]] | None:
+        """Under `max_shapes`, each shape's rows and width: a tuple, with several columns."""
+        self._find_ranks()
+        shapes = self.planner.shapes
+        return None if shapes is None else shapes.listed()
+
+    def width_of(self, batch: Sequence[int]) -> tuple[int, ...]:
+        """Under `max_shapes`, the width in each length column to pad the rows `batch` to."""
+        self._find_ranks()
+        return self.planner.width_of(list(batch))
 
     @property
     def epoch(self) -> int:
@@ -211,10 +223,15 @@ class TokenBudgetBatchSampler(PlannedBatchSampler):
     Args:
         lengths: One length per row, shape (N,) or (N, K), or anything `read_lengths` reads.
         max_tokens (`float`): The most that a batch may cost, in the lengths' unit.
+        max_shapes (`int`, *optional*): Make batches of at most this many shapes, for compiled
+            models. `shapes` lists them, and `width_of` tells what to pad a batch to.
     """
 
-    def __init__(self, lengths: Any, max_tokens: float, **options: Any) -> None:
-        super().__init__(lengths, Settings("token_budget", max_tokens), **options)
+    def __init__(
+        self, lengths: Any, max_tokens: float, *, max_shapes: int | None = None, **options: Any
+    ) -> None:
+        settings = Settings("token_budget", max_tokens, max_shapes=max_shapes)
+        super().__init__(lengths, settings, **options)
 
 
 @keywords.documented

@@ -46,7 +46,7 @@ def documented(sampler: T) -> T:
 
 
 def applied(settings: Settings, options: dict[str, Any]) -> Settings:
-    if unknown := [name for name in options if name not in NAMES]:
+    if unknown := [name for name in options if name not in (*NAMES, "max_shapes")]:
         raise TypeError(f"The sampler got an unexpected keyword argument {unknown[0]!r}.")
     if options.get("pad_to_multiple_of", 1) is None:  # as collators spell it
         options = {**options, "pad_to_multiple_of": 1}

@@ -69,6 +69,11 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
                 f"{draws[0]} needs all rows at once, which a stream can't give. Load the data set "
                 "as a table, or mix streams with datasets.interleave_datasets."
             )
+        if options.get("max_shapes") is not None:
+            raise ValueError(
+                "max_shapes needs all lengths at once, which a stream can't give. Load the data "
+                "set as a table, or bound the widths with pad_to_multiple_of."
+            )
         self.dataset = iterable_dataset
         self._seat = job.Seat(num_replicas, rank, accumulation_steps)
         strategy = "token_budget" if batch_size is None else "sortish"

@@ -1,0 +1,106 @@
+"""Rows that are batched in a bounded number of shapes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from . import cost
+from .arrange import RowsToBatch
+from .classes import Classes, shuffle_within
+from .plan import Batches
+from .settings import Settings
+from .shape_search import Layout, choose, prices, refit, width_numbers
+from .shapes import Shapes
+from .table import CostTable
+
+_ALWAYS_ENOUGH = 3  # two shapes that are one row apart, and one for the rows that run alone
+
+
+class ShapedRows(RowsToBatch):
+    """`rows` in at most `max_shapes` shapes: in those of `like`, if they can hold exactly these."""
+
+    def __init__(
+        self,
+        table: CostTable,
+        settings: Settings,
+        rows: np.ndarray,
+        like: "ShapedRows | None" = None,
+    ) -> None:
+        super().__init__(table, settings, rows)
+        shared = rows[~np.isin(rows, self.alone)]
+        lengths, layout = table.lengths[shared], None
+        if like is not None and len(lengths):
+            layout = refit(like.layout, lengths, len(self.alone), settings)
+        self.layout: Layout = layout or self._choose(lengths, is_rest=like is not None)
+        self.shapes: Shapes = like.shapes if like and layout else self._listed()
+        self._sizes, self._widths = self._batches()
+        ids = width_numbers(lengths, self.layout.widths)
+        order, self._counts = Classes(ids, self.layout.widths).sort(None)
+        self._order = shared[order]
+        if not settings.shuffle:
+            self._order = shared[np.lexsort((-table.costs[shared], ids))]
+
+    def _choose(self, lengths: np.ndarray, is_rest: bool) -> Layout:
+        settings, alone = self.settings, len(self.alone)
+        if not len(lengths):
+            return Layout(lengths, [])
+        assert settings.max_shapes is not None
+        for most in range(settings.max_shapes, max(settings.max_shapes, _ALWAYS_ENOUGH) + 1):
+            shapes = most - (alone > 0)
+            if layout := shapes and choose(lengths, shapes, alone, settings, is_rest):
+                break
+        if most > settings.max_shapes or not layout:
+            raise ValueError(
+                f"max_shapes={settings.max_shapes} is too few for {self.size} rows to come out "
+                f"even in steps of {settings.batches_per_step} batches that use the budget. "
+                f"The smallest that works is max_shapes={most}."
+            )
+        return layout
+
+    @property
+    def _alone_width(self) -> np.ndarray:
+        lengths = cost.padded(self.table.lengths[self.table.alone], self.settings)
+        return lengths.max(axis=0, initial=0).astype(np.int64)
+
+    def _listed(self) -> Shapes:
+        shapes = [(1, self._alone_width)] if len(self.alone) else []
+        shapes += [(rows, self.layout.widths[width]) for width, rows in self.layout.shapes]
+        return Shapes(np.array([rows for rows, _ in shapes]), np.array([top for _, top in shapes]))
+
+    def _batches(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each batch's rows, and what one of them costs."""
+        sizes, numbers, times = np.array(self.layout.runs, np.int64).reshape(-1, 3).T
+        price = prices(self.layout.widths[numbers], self.settings)
+        alone_price = prices(self._alone_width[None], self.settings)
+        times = np.append(len(self.alone), times)
+        return np.repeat(np.append(1, sizes), times), np.repeat(
+            np.append(alone_price, price), times
+        )
+
+    @property
+    def fewest(self) -> int:
+        return len(self._sizes)
+
+    def whole_steps(self) -> int:
+        spare = 0 if self.settings.drop_last else self.settings.batches_per_step - 1
+        return (self.fewest + spare) // self.settings.batches_per_step
+
+    def planned(self, rng: np.random.RandomState, left_out: np.ndarray) -> Batches:
+        """All its steps. `left_out` are rows that the epoch still owes besides."""
+        assert self.rows is not None
+        plan = Batches.in_order(self.rows[:0], self._sizes[:0], self.settings.batches_per_step)
+        if steps := self.whole_steps():
+            plan = self.arrange(steps, rng)
+        left_out = np.concatenate([plan.left_out if steps else self.rows, left_out])
+        return replace(plan, left_out=left_out, shapes=self.shapes)
+
+    def _cut(self, count: int, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
+        rows = self._order
+        if self.settings.shuffle:
+            rows = shuffle_within(rows, self._counts, rng)
+        return np.concatenate([self.alone, rows]), np.append(0, np.cumsum(self._sizes))
+
+    def _price(
+        self, row_widths: np.ndarray, bounds: np.ndarray, stays: np.ndarray | slice
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return (self._sizes * self._widths)[stays], self._widths[stays]
