@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 
-.PHONY: test lint demo notebooks test-oldest test-package
+.PHONY: test lint demo benchmark-gpu notebooks test-oldest test-package
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
@@ -16,6 +16,10 @@ lint: $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
+
+# Installs nothing, so it runs where there is no network. LENGTHS is a CSV file of lengths.
+benchmark-gpu:
+	PYTHONPATH=. $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py $(LENGTHS)
 
 # Runs the notebooks again and keeps their outputs, without progress bars and warnings' paths.
 notebooks: export HF_HUB_DISABLE_PROGRESS_BARS = 1

@@ -31,22 +31,9 @@ from transformers import (
     TrainingArguments,
 )
 
-from hf_samplers.padding import skip_padding
+from hf_samplers import SortishTrainer
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-
-
-class SkippingTrainer(Trainer):
-    """The stock Trainer, with a trial on its first three rows and the longest."""
-
-    def train(self):
-        rows = self.train_dataset.to_list()
-        probe = [*rows[:3], max(rows, key=lambda row: len(row["input_ids"]))]
-        with skip_padding(self.model, self.data_collator(probe)):
-            return super().train()
-
-
-OURS = SkippingTrainer
 
 
 def llama(path: str) -> tuple:
@@ -115,8 +102,8 @@ def main() -> None:
     torch.manual_seed(0)
     model, data, *rest = {"llama": llama, "minilm": minilm}[options.model](options.data)
     even, share = evened(data)
-    cases = [(Trainer, data), (OURS, data), (Trainer, even), (OURS, even)]
-    train(OURS, model, data.take(rest[1]), *rest)  # The first run pays for imports.
+    cases = [(Trainer, data), (SortishTrainer, data), (Trainer, even), (SortishTrainer, even)]
+    train(SortishTrainer, model, data.take(rest[1]), *rest)  # The first run pays for imports.
     runs = [
         [train(kind, model, rows, *rest) for kind, rows in cases] for _ in range(options.repeats)
     ]

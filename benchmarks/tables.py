@@ -14,7 +14,9 @@ def print_table(header: list[str], lines: list[list[object]]) -> None:
 
 
 def mean_and_error(values: list[float], digits: int) -> str:
-    error = np.std(values, ddof=1) / np.sqrt(len(values)) if len(values) > 1 else float("nan")
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
+    error = np.std(values, ddof=1) / np.sqrt(len(values))
     return f"{np.mean(values):.{digits}f} ± {error:.{digits}f}"
 
 

@@ -1,8 +1,10 @@
 """Speed and held-out loss after one epoch, for our strategies and the stock Trainer's.
 
     python benchmarks/training.py medquad.jsonl.gz
+    python benchmarks/training.py medquad.jsonl.gz --grouping --rows 3200
 
-A two-layer Llama of width 64 trains on 3,200 rows cut to 1,024 tokens, in 200 steps.
+A two-layer Llama of width 64 trains on rows cut to 1,024 tokens, 16 a step. The first command has
+one batch in a step. The second compares the strategies that group rows, with the padding computed.
 """
 
 import argparse
@@ -17,12 +19,25 @@ import torch
 from datasets import Dataset, load_dataset
 from tables import mean_and_error, print_table, processor
 from tokenizers import ByteLevelBPETokenizer
-from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer
+from transformers import (
+    DataCollatorWithFlattening,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PrinterCallback,
+    Trainer,
+)
 
 from hf_samplers import SortishTrainer, SortishTrainingArguments, TokenBudgetBatchSampler
 
 STOCK = ("random", "group_by_length", "batch_rebalance")
 OURS = ("token_budget", "sortish", "balanced")
+ONE_BATCH = {
+    "random": {},
+    "group_by_length": {"train_sampling_strategy": "group_by_length"},
+    "DataCollatorWithFlattening": {},
+    "default": {},
+    "token_budget, sum": {"batching_strategy": "token_budget", "batch_cost": "sum"},
+}
 ROWS_PER_STEP, HELD_OUT, LONGEST, VOCABULARY = 16, 400, 1024, 1024
 
 
@@ -50,24 +65,33 @@ def collate(rows: list[dict]) -> dict:
     }
 
 
-def budget_for(lengths: np.ndarray, steps: int, accumulation: int) -> int:
+def budget_for(lengths: np.ndarray, steps: int, accumulation: int, cost: str) -> int:
     """The smallest budget that takes no more steps than the others: more would flatter the loss."""
     budget = int(max(lengths.max(), lengths.sum() / (steps * accumulation)))
     while (
-        len(TokenBudgetBatchSampler(lengths, budget, accumulation_steps=accumulation))
+        len(TokenBudgetBatchSampler(lengths, budget, accumulation_steps=accumulation, cost=cost))
         > steps * accumulation
     ):
         budget += 1
     return budget
 
 
-def run(strategy: str, accumulation: int, seed: int, train: Dataset, held_out: list) -> dict:
+def grouping_options(name: str) -> dict:
+    if name in STOCK:
+        return {"train_sampling_strategy": name}
+    return {"batching_strategy": name, "skip_padding": "off"}
+
+
+def run(
+    name: str, options: dict, accumulation: int, seed: int, train: Dataset, held_out: list
+) -> dict:
     lengths = np.array([len(row) for row in train["input_ids"]])
-    options = {"train_sampling_strategy" if strategy in STOCK else "batching_strategy": strategy}
-    if strategy == "token_budget":
-        options["max_tokens_per_batch"] = budget_for(
-            lengths, len(train) // ROWS_PER_STEP, accumulation
-        )
+    if options.get("batching_strategy") == "token_budget":
+        steps, cost = len(train) // ROWS_PER_STEP, options.get("batch_cost", "padded")
+        options = {
+            **options,
+            "max_tokens_per_batch": budget_for(lengths, steps, accumulation, cost),
+        }
     torch.manual_seed(seed)
     config = LlamaConfig(
         vocab_size=VOCABULARY,
@@ -93,8 +117,10 @@ def run(strategy: str, accumulation: int, seed: int, train: Dataset, held_out: l
             dataloader_pin_memory=on_gpu,
             **options,
         )
-        kind = Trainer if strategy in STOCK else SortishTrainer
-        trainer = kind(model=model, args=args, train_dataset=train, data_collator=collate)
+        flattens = name == "DataCollatorWithFlattening"
+        kind = Trainer if name in STOCK or flattens else SortishTrainer
+        collator = DataCollatorWithFlattening() if flattens else collate
+        trainer = kind(model=model, args=args, train_dataset=train, data_collator=collator)
         trainer.remove_callback(PrinterCallback)
         # On one thread, processor time is the wall time that an otherwise idle machine would show.
         clock = time.perf_counter if on_gpu else time.process_time
@@ -114,27 +140,39 @@ def run(strategy: str, accumulation: int, seed: int, train: Dataset, held_out: l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a JSON Lines file; each row's text fields are joined")
-    parser.add_argument("--rows", type=int, default=3200)
+    parser.add_argument("--rows", type=int, default=1600)
     parser.add_argument("--seeds", type=int, default=8)
-    parser.add_argument("--small-step-seeds", type=int, default=4, help="at accumulation 2 and 1")
+    parser.add_argument("--stock-seeds", type=int, default=1, help="for the slow padded runs")
+    parser.add_argument("--grouping", action="store_true")
     options = parser.parse_args()
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Drift is")
     train, held_out = tokenised(options.data, options.rows)
-    cases = [(4, name, options.seeds) for name in STOCK + OURS]
-    # Random steps hold the same rows at any accumulation, so their loss is measured once.
-    cases += [(steps, name, options.small_step_seeds) for steps in (2, 1) for name in OURS[:2]]
+    if options.grouping:
+        # Random steps hold the same rows at any accumulation, so their loss is measured once.
+        names = [(4, name) for name in STOCK + OURS] + [
+            (n, name) for n in (2, 1) for name in OURS[:2]
+        ]
+        cases = [(steps, name, grouping_options(name), options.seeds) for steps, name in names]
+    else:
+        # These two take the default's steps, so further seeds would only repeat its losses.
+        slow = ("random", "DataCollatorWithFlattening")
+        cases = [
+            (1, name, own, options.stock_seeds if name in slow else options.seeds)
+            for name, own in ONE_BATCH.items()
+        ]
     results: dict[tuple[int, str], list[dict]] = {}
     for seed in range(options.seeds):  # seeds outermost, so a slow spell hits all strategies alike
-        for accumulation, name, seeds in cases:
+        for accumulation, name, own, seeds in cases:
             if seed < seeds:
-                result = run(name, accumulation, seed, train, held_out)
+                result = run(name, own, accumulation, seed, train, held_out)
                 results.setdefault((accumulation, name), []).append(result)
                 print(
                     f"seed {seed}, accumulation {accumulation}, {name}: {result}", file=sys.stderr
                 )
-    random, lines = results[4, "random"], []
+    random, lines = results[cases[0][0], "random"], []
+    same_steps = results.get((1, "default"), random)
     for (accumulation, name), runs in results.items():
         pairs = list(zip(runs, random, strict=False))
         lines.append(
@@ -146,7 +184,9 @@ def main() -> None:
                 mean_and_error([run["speed"] for run in runs], 0),
                 mean_and_error([run["speed"] / base["speed"] for run, base in pairs], 2),
                 mean_and_error([run["loss"] for run in runs], 3),
-                mean_and_error([run["loss"] - base["loss"] for run, base in pairs], 3),
+                mean_and_error(
+                    [a["loss"] - b["loss"] for a, b in zip(runs, same_steps, strict=False)], 3
+                ),
                 "–" if runs[0]["peak"] is None else f"{max(run['peak'] for run in runs):.0f}",
             ]
         )

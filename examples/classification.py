@@ -1,7 +1,6 @@
 """Fine-tune a text classifier on a JSON Lines file with `text` and `label`.
 
-    accelerate launch examples/classification.py --data data.jsonl --output_dir out \
-        --max_tokens_per_batch 256 --gradient_accumulation_steps 4
+accelerate launch examples/classification.py --data data.jsonl --output_dir out
 """
 
 from dataclasses import dataclass

@@ -7,6 +7,7 @@ A small Llama learns the bytes of the functions in Python's standard library. No
 
 import ast
 import json
+import math
 import os
 import random
 import signal
@@ -18,8 +19,9 @@ import tempfile
 import time
 from pathlib import Path
 
-ROWS, HELD_OUT, LONGEST, BATCH_SIZE, ACCUMULATION, RANKS = 800, 100, 768, 4, 2, 2
+ROWS, LONGEST, BATCH_SIZE, RANKS = 800, 768, 8, 2
 SAVE_EVERY, KILL_AT = 10, 25
+TRAINERS = ("Trainer", "SortishTrainer")
 
 
 def functions() -> list[list[int]]:
@@ -29,7 +31,7 @@ def functions() -> list[list[int]]:
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.FunctionDef):
                 found.append(b"\n".join(lines[node.lineno - 1 : node.end_lineno])[:LONGEST])
-    return [list(text) for text in random.Random(0).sample(found, ROWS + HELD_OUT)]
+    return [list(text) for text in random.Random(0).sample(found, ROWS)]
 
 
 def on_each_rank(folder: Path, runs: list[str]) -> None:
@@ -41,18 +43,12 @@ def on_each_rank(folder: Path, runs: list[str]) -> None:
         PrinterCallback,
         Trainer,
         TrainerCallback,
+        TrainingArguments,
     )
 
-    from hf_samplers import SortishTrainer, SortishTrainingArguments, make_report
+    from hf_samplers import SortishTrainer
 
-    rows = json.loads((folder / "rows.json").read_text())
-    train, held_out = (
-        Dataset.from_dict({"input_ids": part}) for part in (rows[:ROWS], rows[ROWS:])
-    )
-    # The budget that takes as many steps as the stock Trainer, so that the losses compare.
-    budget = make_report(
-        train, batch_size=BATCH_SIZE, num_replicas=RANKS, accumulation_steps=ACCUMULATION
-    ).budget
+    train = Dataset.from_dict({"input_ids": json.loads((folder / "rows.json").read_text())})
 
     def collate(batch: list[dict]) -> dict:
         ids = [torch.tensor(row["input_ids"]) for row in batch]
@@ -76,18 +72,13 @@ def on_each_rank(folder: Path, runs: list[str]) -> None:
             "num_hidden_layers": 2,
             "num_attention_heads": 2,
         }
-        model, masks = LlamaForCausalLM(LlamaConfig(vocab_size=256, **sizes)), []
-        hook = model.register_forward_pre_hook(
-            lambda _, args, inputs, masks=masks: masks.append(inputs["attention_mask"]),
-            with_kwargs=True,
-        )
-        args = SortishTrainingArguments(
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=256, **sizes))
+        first = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        args = TrainingArguments(
             str(folder / ("killed" if run == "resumed" else run)),
-            max_tokens_per_batch=budget,  # Trainer ignores this, and SortishTrainer the next
             per_device_train_batch_size=BATCH_SIZE,
-            gradient_accumulation_steps=ACCUMULATION,
             num_train_epochs=1,
-            learning_rate=3e-3,
+            learning_rate=1e-3,
             save_steps=SAVE_EVERY,
             use_cpu=True,
             disable_tqdm=True,
@@ -98,21 +89,12 @@ def on_each_rank(folder: Path, runs: list[str]) -> None:
         trainer = kind(model, args, collate, train, callbacks=[Kill()] * (run == "killed"))
         trainer.remove_callback(PrinterCallback)
         start = time.perf_counter()
-        steps = trainer.train(resume_from_checkpoint=run == "resumed").global_step
+        output = trainer.train(resume_from_checkpoint=run == "resumed")
         seconds = time.perf_counter() - start
-        hook.remove()
-        counts = torch.tensor([[mask.sum(), mask.numel()] for mask in masks])
-        real, paid = trainer.accelerator.gather(
-            counts.view(1, -1, ACCUMULATION, 2).sum(dim=2)
-        ).unbind(dim=2)
-        judge = SortishTrainer(model, args, collate)
-        judge.remove_callback(PrinterCallback)
-        loss = judge.evaluate(held_out)["eval_loss"]
         if trainer.is_world_process_zero():
-            useful = (real.sum() / (RANKS * paid.max(dim=0).values.sum())).item()
-            result = {"steps": steps, "seconds": seconds, "useful": useful, "loss": loss}
-            weights = torch.cat([weight.flatten() for weight in model.parameters()]).tolist()
-            (folder / f"{run}.json").write_text(json.dumps({**result, "weights": weights}))
+            update = torch.nn.utils.parameters_to_vector(model.parameters()) - first
+            result = {"steps": output.global_step, "seconds": seconds, "loss": output.training_loss}
+            (folder / f"{run}.json").write_text(json.dumps({**result, "update": update.tolist()}))
 
 
 def launch(folder: Path, *runs: str, killed: bool = False) -> None:
@@ -147,23 +129,23 @@ def main() -> None:
             f"Training on {ROWS} functions with {RANKS} CPU ranks, once with each trainer ...",
             flush=True,
         )
-        launch(folder, "Trainer", "SortishTrainer", "killed", killed=True)
-        print(f"\n{'':16}{'steps':>6}{'seconds':>9}{'useful share':>14}{'held-out loss':>15}")
-        for run in ("Trainer", "SortishTrainer"):
-            r = json.loads((folder / f"{run}.json").read_text())
-            print(f"{run:16}{r['steps']:6}{r['seconds']:9.1f}{r['useful']:14.1%}{r['loss']:15.3f}")
+        launch(folder, *TRAINERS, "killed", killed=True)
+        stock, ours = (json.loads((folder / f"{run}.json").read_text()) for run in TRAINERS)
+        print(f"\n{'':16}{'steps':>6}{'seconds':>9}{'mean loss':>11}")
+        for run, own in zip(TRAINERS, (stock, ours), strict=True):
+            print(f"{run:16}{own['steps']:6}{own['seconds']:9.1f}{own['loss']:11.4f}")
+        apart = math.dist(stock["update"], ours["update"]) / math.hypot(*stock["update"])
+        print(f"\nSpeed-up: {stock['seconds'] / ours['seconds']:.1f}×")
+        print(f"Difference of the weights, relative to the whole update: {apart:.0e}")
         print(
             f"\nA third run was killed at step {KILL_AT}. Resuming from its last checkpoint ...",
             flush=True,
         )
         launch(folder, "resumed")
-        whole, resumed = (
-            json.loads((folder / f"{run}.json").read_text())["weights"]
-            for run in ("SortishTrainer", "resumed")
-        )
-    difference = max(abs(a - b) for a, b in zip(whole, resumed, strict=True))
+        resumed = json.loads((folder / "resumed.json").read_text())
+    difference = max(abs(a - b) for a, b in zip(ours["update"], resumed["update"], strict=True))
     print(f"Largest difference from the uninterrupted run's weights: {difference}")
-    sys.exit(difference != 0)
+    sys.exit(difference != 0 or apart > 1e-3)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Fine-tune a causal language model on a JSON Lines file or a saved data set.
 
     accelerate launch examples/finetune.py --data data.jsonl --model distilbert/distilgpt2 \
-        --output_dir out --max_tokens_per_batch 2048 --gradient_accumulation_steps 4
+        --output_dir out
 
 Run it again after an interruption, and it goes on from the last checkpoint.
 """

@@ -1,7 +1,6 @@
 """TRL's supervised fine-tuning with LoRA. Needs `pip install trl peft`.
 
-    accelerate launch examples/sft_lora.py --data data.jsonl --output_dir out \
-        --max_tokens_per_batch 2048 --gradient_accumulation_steps 4
+    accelerate launch examples/sft_lora.py --data data.jsonl --output_dir out
 
 Each line has `text`, or `prompt` and `completion`, or `messages`.
 """

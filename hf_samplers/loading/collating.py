@@ -82,7 +82,10 @@ class ShapeWatch:
             return None  # these plan no size
         for batch in step.batches:
             inputs = _real_tokens(batch.inputs) if self._counts_real(settings) else batch.inputs
-            found = _larger_than_planned(inputs, batch.lengths, step.columns, settings)
+            lengths = batch.lengths
+            if batch.widths is not None:
+                lengths = np.broadcast_to(batch.widths, lengths.shape)
+            found = _larger_than_planned(inputs, lengths, step.columns, settings)
             if found is None:
                 continue
             message, broke_budget = found

@@ -117,7 +117,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
         """Whether the ranks' batches, joined in turn, are the data set in its own order."""
         return self.settings.strategy == "random" and not self.settings.shuffle
 
-    def deal(self, cost: str | None) -> None:
+    def deal(self, by: str | None) -> None:
         """Share the stock steps' rows out by this cost, if the lengths are known. None: don't."""
 
     def steps_until(self, epochs: float) -> int:

@@ -91,7 +91,13 @@ def try_loss(
     elif asked != "auto":
         likely = [unit for unit in likely if unit.endswith(asked)] or [asked]
     rule = LossRule(likely[0], label_key)
-    with traceless(model, ()), _shaken(model), trial.watch:
+    # A compiler would keep the trial's shapes.
+    with (
+        traceless(model, ()),
+        _shaken(model),
+        torch.compiler.set_stance("force_eager"),
+        trial.watch,
+    ):
         try:
             rule = trial.judge(rule, likely + ["sum"] * (asked == "auto"))
         except _Undecided as error:

@@ -67,7 +67,7 @@ class Shaper:
 
 
 def allow_compiling(shapes: int) -> None:
-    """Past its limit torch.compile falls back to eager. Evaluation has shapes of its own."""
+    """Past its limit torch.compile falls back to eager. Evaluating and resuming add shapes."""
     import torch._dynamo.config as config
 
-    config.recompile_limit = max(config.recompile_limit, 8 + 2 * shapes)
+    config.recompile_limit = max(config.recompile_limit, 8 + 3 * shapes)

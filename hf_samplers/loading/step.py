@@ -16,6 +16,7 @@ class Batch:
     ids: np.ndarray  # its rows' numbers; none for a filler
     lengths: np.ndarray  # (rows, K), a filler's rows included
     after: Place  # where the run stands once this batch is consumed
+    widths: tuple[int, ...] | None = None  # that it was padded to, under max_shapes
     count: float = 0  # the terms that its loss averages over
     weight: float = 0  # the factor for that loss
 

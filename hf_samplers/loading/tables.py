@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..planning import advice, seeds
+from ..planning import advice, cost, seeds
 from ..planning.bookmark import Bookmark
 from ..planning.planner import Planner
 from ..planning.position import Position, restore
@@ -23,16 +23,19 @@ from .collating import Collator, on_global_generators
 from .digest import content_digest
 from .loader import StepLoader
 from .sample import SAMPLE_ROWS, Sample, select_lines
+from .shaping import Shaper, allow_compiling
 from .step import Batch, Step
 from .summary import Summary, summarise
 from .world import World
 
 
-class _Ticket(NamedTuple):
+@dataclass(frozen=True)
+class _Ticket:
     rows: list[int]
     real: int  # how many of them are due; the others only fill the batch
     seed: int | None  # None leaves the global generators to the collator
     guide: list[int]  # a row to collate with rows that are all empty, which gives them a width
+    widths: tuple[int, ...] | None  # to pad each length column to
 
 
 @dataclass
@@ -58,7 +61,8 @@ class _Tickets:
             )
             seed = seeds.derive(settings.seed, seeds.COLLATE, *path) if self.seeded else None
             is_empty = settings.strategy != "random" and not table.lengths[filled, 0].any()
-            yield _Ticket(filled, len(rows), seed, [table.filler] * is_empty)
+            widths = start.planner.width_of(filled) if settings.max_shapes else None
+            yield _Ticket(filled, len(rows), seed, [table.filler] * is_empty, widths)
 
 
 def fetch_rows(dataset: Any, rows: list[int]) -> list[Any]:
@@ -72,13 +76,16 @@ class _Fetcher:
 
     dataset: Any
     collate: Collator
+    shaper: Shaper | None
 
-    def __getitem__(self, ticket: _Ticket) -> tuple[Any, np.ndarray, int]:
+    def __getitem__(self, ticket: _Ticket) -> tuple[Any, _Ticket]:
         with nullcontext() if ticket.seed is None else borrowed(ticket.seed):
             inputs = self.collate(fetch_rows(self.dataset, ticket.guide + ticket.rows))
         if ticket.guide and isinstance(inputs, Mapping):
             inputs = select_lines(inputs, range(1, len(ticket.rows) + 1))
-        return inputs, np.array(ticket.rows), ticket.real
+        if self.shaper is not None and ticket.widths is not None:
+            inputs = self.shaper.widened(inputs, ticket.widths)
+        return inputs, ticket
 
     def __getattr__(self, name: str) -> Any:
         # A worker_init_fn finds this object where it expects the data set.
@@ -115,11 +122,23 @@ class TableLoader(StepLoader[Position]):
             object.__setattr__(self, "batch_size", size)  # which a DataLoader refuses to have set
             self.total_batch_size = size * world.size
         self._inner = self._inner_loader(
-            _Fetcher(self.dataset, collate),
+            _Fetcher(self.dataset, collate, self._shaper(collate)),
             sampler=self._tickets,
             num_workers=self.num_workers,
             persistent_workers=self.persistent_workers,
         )
+
+    def _shaper(self, collate: Collator) -> Shaper | None:
+        if not self.settings.max_shapes:
+            return None
+
+        def collated(rows: list[int]) -> Any:
+            with borrowed(0):
+                return Sample(fetch_rows(self.dataset, rows), collate).collated(range(len(rows)))
+
+        allow_compiling(self.settings.max_shapes)
+        table = self.planner.table
+        return Shaper.learnt(collated, cost.padded(table.lengths, self.settings), table.kept)
 
     @property
     def bookmark(self) -> Bookmark[Position]:
@@ -149,10 +168,10 @@ class TableLoader(StepLoader[Position]):
         size, fetched = self.settings.accumulation_steps, iter(self._inner)
         while not position.finished:
             batches = []
-            for inputs, rows, real in islice(fetched, size - position.taken % size):
-                position = position.after(self.settings.num_replicas)
+            for inputs, ticket in islice(fetched, size - position.taken % size):
+                position, rows = position.after(self.settings.num_replicas), np.array(ticket.rows)
                 lengths = self.planner.table.lengths[rows]
-                batches.append(Batch(inputs, rows[:real], lengths, position))
+                batches.append(Batch(inputs, rows[: ticket.real], lengths, position, ticket.widths))
             yield Step(tuple(batches), self._columns)
 
     def _check_size(self) -> None:
@@ -217,8 +236,8 @@ class TableLoader(StepLoader[Position]):
     def has_lengths(self) -> bool:
         return self.planner.table.has_lengths
 
-    def deal(self, cost: str | None) -> None:
-        settings = stock_steps(self.settings, cost if self.has_lengths else None)
+    def deal(self, by: str | None) -> None:
+        settings = stock_steps(self.settings, by if self.has_lengths else None)
         if settings != self.settings:
             state = self.state_dict()
             self.batch_sampler.replan(settings)

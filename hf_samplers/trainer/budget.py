@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 from accelerate.utils import gather_object, model_has_dtensor, release_memory
+from torch.nn import Linear
 
 from ..loading.sample import Sample
 from ..loading.tables import TableLoader, fetch_rows
@@ -74,7 +75,10 @@ class _Probe:
 
     def search(self, least: float, most: float) -> float | None:
         model = self._trainer.model
-        with traceless(model, model.modules()), torch.enable_grad():
+        eager = torch.compiler.set_stance("force_eager")
+        # Dropout and checkpointing must act, but the user's code must not take this for a step.
+        inner = [own for own in model.modules() if own is not model and type(own) is not Linear]
+        with traceless(model, inner), torch.enable_grad(), eager:
             try:
                 self._reserved = self._reserve()
                 found = largest_fitting(self._fits, least, most)

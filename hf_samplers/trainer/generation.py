@@ -51,4 +51,5 @@ class Generation:
             return np.stack([sources, targets], axis=1), GENERATING
 
         plain = {"length_scales": None, "pad_to_multiple_of": 1, "max_row_length": None}
+        plain |= {"max_shapes": None}  # generating has a new shape for each token anyway
         return replace(reader, combine=combine), replace(settings, cost="padded", **plain)  # type: ignore[arg-type]

@@ -92,7 +92,8 @@ class LoaderFactory:
 
     def for_search(self, dataset: Any) -> Any:
         """The training rows, with no budget yet."""
-        return self._build(dataset, training_settings(self.args), training=True)
+        settings = replace(training_settings(self.args), max_shapes=None)
+        return self._build(dataset, settings, training=True)
 
     def for_evaluation(
         self, dataset: Any, key: str | None, was_lowered: bool, generation: Generation | None
@@ -237,7 +238,9 @@ def _read_by_step(settings: Settings) -> Settings:
 def _evaluation_sampler(lengths: Any, settings: Settings) -> PlannedBatchSampler:
     if settings.strategy == "random":
         return PlannedBatchSampler(lengths, settings)
-    sampler = PlannedBatchSampler(lengths, replace(settings, oversize="alone"))
+    # A remainder and the rows that run alone may need shapes that the training rows don't.
+    shapes = settings.max_shapes and max(settings.max_shapes, 3)
+    sampler = PlannedBatchSampler(lengths, replace(settings, oversize="alone", max_shapes=shapes))
     table = sampler.planner.table
     if len(table.oversize) and settings.oversize == "error":
         raise ValueError(

@@ -31,7 +31,9 @@ def batch_usage(
     rows = np.array([len(batch.lengths) for batch in step.batches])
     plan = Batches.in_order(np.arange(len(lengths)), rows, len(rows))
     tokens, costs = Usage.by_batch(plan, lengths, settings)
-    if skipper is not None and lengths.dtype.kind == "i" and settings.length_scales is None:
+    if settings.max_shapes:
+        costs = np.array([len(b.lengths) * sum(b.widths or ()) for b in step.batches])
+    elif skipper is not None and lengths.dtype.kind == "i" and settings.length_scales is None:
         costs = np.array([sum(map(skipper.positions, batch.lengths.T)) for batch in step.batches])
     return float(tokens[real].sum()), float(costs.sum())
 

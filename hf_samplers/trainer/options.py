@@ -10,6 +10,7 @@ from .fields import is_set, option
 # Training arguments that are sampler keywords under another name, or the same.
 _KEYWORDS = {
     "max_batch_size": "max_batch_size",
+    "max_shapes": "max_shapes",
     "length_scales": "length_scales",
     "length_tolerance": "length_tolerance",
     "sort_window": "sort_window",
@@ -104,7 +105,15 @@ def evaluation_settings(args: Any, was_lowered: bool) -> Settings:
     rows = min(args.per_device_eval_batch_size, training.max_batch_size or math.inf)
     if training.strategy == "random" and not budget:
         return Settings("random", batch_size=int(rows), seed=training.seed, shuffle=False)
-    kept = ("max_batch_size", "length_scales", "max_row_length", "cost", "quadratic_length", "seed")
+    kept = (
+        "max_shapes",
+        "max_batch_size",
+        "length_scales",
+        "max_row_length",
+        "cost",
+        "quadratic_length",
+        "seed",
+    )
     return Settings(
         "token_budget" if budget else "sortish",
         budget,
@@ -112,5 +121,5 @@ def evaluation_settings(args: Any, was_lowered: bool) -> Settings:
         shuffle=False,
         # A dropped row would leave a gap among the predictions.
         oversize="error" if training.oversize == "error" and not was_lowered else "alone",
-        **{name: getattr(training, name) for name in kept},
+        **{name: getattr(training, name) for name in kept if budget or name != "max_shapes"},
     )

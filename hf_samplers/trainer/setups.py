@@ -84,6 +84,13 @@ def warn_if_search_is_idle(args: Any, trial: Any, batch_size_before: int) -> Non
         )
 
 
+def compile_each_shape(trainer: Any) -> None:
+    """With few shapes, a graph for each is faster than one for all sizes."""
+    plugin = trainer.accelerator.state.dynamo_plugin
+    if option(trainer.args, "max_shapes") and plugin.dynamic is None:
+        plugin.dynamic = False
+
+
 def derive_accumulation(trainer: Any, ranks: int) -> None:
     args = trainer.args
     if option(args, "tokens_per_step") is None:

@@ -164,6 +164,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         setups.let_model_be_wrapped(self)
+        setups.compile_each_shape(self)
         if self._feed is None:
             return super()._prepare_for_training(max_steps, *args, **kwargs)
         run, given = self._feed.run, self.lr_scheduler

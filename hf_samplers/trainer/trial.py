@@ -85,11 +85,10 @@ class Rehearsal:
     def resting(self) -> Iterator[None]:
         """Wrappers have a mode of their own, and a compiler would keep the trial's shapes."""
         modes = [(module, module.training) for module in self._model.modules()]
-        compiles = any(is_compiled_module(module) for module, _ in modes)
         try:
             for module, _ in modes:
                 module.training = False
-            with torch.compiler.set_stance("force_eager") if compiles else torch.no_grad():
+            with torch.compiler.set_stance("force_eager"):
                 yield
         finally:
             for module, training in modes:

@@ -419,6 +419,7 @@ def test_a_source_that_shuffles_with_the_global_generator_splits_and_resumes():
     assert sorted(flat(flat(seen for seen, _, _ in first + rest))) == list(range(300))
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_pinned_batches_arrive_on_the_device():
     options = {"max_tokens": 200, "collate_fn": m.collate, "pin_memory": True, "num_workers": 2}

@@ -110,6 +110,7 @@ def test_deepspeed_on_cpu_ranks_equals_one_big_batch(tmp_path):
         assert loss == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("setup", ["ddp", "fsdp", "deepspeed", "context"])
 def test_one_step_on_gpus_equals_one_big_batch(setup, tmp_path):
