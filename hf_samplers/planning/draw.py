@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .settings import MAX_ROWS, Settings
+from .mixture import Mixture, Sources
+from .settings import MAX_ROWS, Settings, without_mixture
 from .table import CostTable
 
 _DRAWS_PER_STRATUM = 16
@@ -26,16 +27,53 @@ def check_weights(weights: Any, rows: int) -> np.ndarray:
     return array.astype(np.float64)
 
 
+def _mixture(
+    table: CostTable,
+    settings: Settings,
+    weights: np.ndarray | None,
+    sources: Sources | None,
+    count: int,
+) -> Mixture:
+    if weights is not None:
+        raise ValueError(without_mixture("weights"))
+    if sources is None:
+        raise ValueError("A mixture needs mixture_column, which tells each row's source.")
+    if len(sources.ids) != len(table):
+        raise ValueError(
+            f"mixture_column has {len(sources.ids)} labels. Give one for each of the "
+            f"{len(table)} rows."
+        )
+    if settings.drop_last:
+        # Rows that were left out after the draw would bend the shares, so fewer are drawn.
+        if settings.strategy == "token_budget" or len(table.alone):
+            raise ValueError(
+                "drop_last would bend a mixture's shares, where lengths decide how many rows fill "
+                "a step. Turn drop_last off: the steps are whole without it."
+            )
+        count = count - count % settings.tail_rows or count
+    return Mixture(table, settings, sources, count)
+
+
 class Draw:
     """Draws an epoch's rows, and parts them into layers that hold a row's copies apart."""
 
-    def __init__(self, table: CostTable, settings: Settings, weights: np.ndarray | None) -> None:
+    def __init__(
+        self,
+        table: CostTable,
+        settings: Settings,
+        weights: np.ndarray | None,
+        sources: Sources | None = None,
+    ) -> None:
         self.table, self.settings, self.weights = table, settings, weights
         candidates = len(table) - len(table.dropped)
         if candidates == 0:
             raise ValueError(f"No row is left: {table.describe_oversize()}. Raise the limit.")
         self.count = settings.num_samples or candidates
-        self.replacement = settings.replacement
+        self.mixture: Mixture | None = None
+        if settings.mixes:
+            self.mixture = _mixture(table, settings, weights, sources, self.count)
+            self.count = self.mixture.count
+        self.replacement = settings.mixes or settings.replacement
         if self.replacement is None:
             self.replacement = weights is not None or self.count > candidates
         self.takes_all = weights is None and not self.replacement and self.count == candidates
@@ -88,6 +126,8 @@ class Draw:
         Points spread evenly along the line give each row exactly its expected frequency, and
         give every epoch nearly the same lengths, so the number of steps needs little margin.
         """
+        if self.mixture is not None:
+            return self.mixture.rows(rng)
         rows, _ = self.table.classes.sort(rng.permutation(np.flatnonzero(self._expected)))
         ends = np.cumsum(self._expected[rows])
         index = np.arange(self.count)

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from .advice import sizes, spelled, with_fewer_rows
 from .arrange import RowsToBatch
 from .balanced import BalancedPlan
 from .draw import Draw
+from .mixture import Sources, SourceShare
 from .plan import Batches, Plan
 from .settings import Settings, without_shapes
 from .shaped import ShapedRows
@@ -33,10 +35,11 @@ class Planner:
         settings: Settings,
         weights: np.ndarray | None,
         stock_order: Permutation,
+        sources: Sources | None = None,
     ) -> None:
         self.table, self.settings, self.weights = table, settings, weights
-        self.draw = Draw(table, settings, weights)
-        self._stock_order = stock_order
+        self.draw = Draw(table, settings, weights, sources)
+        self.sources, self._stock_order = sources, stock_order
         if settings.strategy == "sortish" and settings.drop_last and settings.max_tokens:
             _check_whole_batches(table, settings)
         if settings.max_shapes:
@@ -52,7 +55,7 @@ class Planner:
             replace(self.settings, **{k: getattr(settings, k) for k in layout}) == settings
         )
         table = self.table if same_prices else CostTable(self.table.source, settings)
-        return Planner(table, settings, self.weights, self._stock_order)
+        return Planner(table, settings, self.weights, self._stock_order, self.sources)
 
     def with_shapes(self, shapes: Shapes | None) -> "Planner":
         """The planner of a resumed epoch whose rest has these shapes; None: of a whole epoch."""
@@ -79,17 +82,26 @@ class Planner:
         """The rows that a filler runs. Under `max_shapes`, only one-row batches need fillers."""
         return [self.table.filler]
 
+    @property
+    def mixture(self) -> list[SourceShare]:
+        """Each source's part in an epoch. Empty without a mixture."""
+        return self.draw.mixture.summary if self.draw.mixture else []
+
     @cached_property
     def _shaped(self) -> ShapedRows:
         return ShapedRows(self.table, self.settings, self.table.kept)
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """Stands for the lengths, if known, and the weights, whatever their data type."""
+        """Stands for the lengths, if known, the weights and the sources, in any data type."""
         if not self.table.has_lengths:
             return None
         digest = hashlib.sha256(str(self.table.lengths.shape).encode())
-        for array in [self.table.lengths] + ([] if self.weights is None else [self.weights]):
+        arrays = [self.table.lengths] + ([] if self.weights is None else [self.weights])
+        if self.sources is not None:
+            digest.update(json.dumps(self.sources.names).encode())
+            arrays.append(self.sources.ids)
+        for array in arrays:
             for start in range(0, len(array), 1 << 16):
                 digest.update(array[start : start + (1 << 16)].astype("<f8", order="C").data)
         return digest.hexdigest()[:32]

@@ -141,7 +141,7 @@ def _check_fits(planner: Planner, content: dict[str, Any]) -> None:
     if content["rows"] != rows:
         differs = f"{content['rows']} rows, and this data set has {rows}"
     elif None not in fingerprints and fingerprints[0] != fingerprints[1]:
-        differs = "other lengths or weights, or the same rows in another order"
+        differs = "other lengths, weights or sources, or the same rows in another order"
     else:
         return
     raise ValueError(f"This state was saved for {differs}. Resume with the same data, or {AFRESH}.")
@@ -176,7 +176,9 @@ def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -
             plan = plan_under(ours)
             if _is_same(plan, last, compare_split=last.settings == ours):
                 return position(plan, done)
-        _check_lengths(planner, segment.settings.keeps_order, segment)
+        _check_lengths(
+            planner, segment.settings.keeps_order and not segment.settings.mixes, segment
+        )
         plan, per_step = plan_under(segment.settings), segment.settings.batches_per_step
         finished = segment.batches >= len(plan)
         in_mid_step = segment.batches % per_step > 0 and not finished
@@ -215,8 +217,9 @@ def _carried_over(last: Segment, ours: Settings, stride: int) -> int | None:
 
 def _check_lengths(planner: Planner, can_do_without: bool, segment: Segment) -> None:
     if not (planner.table.has_lengths or can_do_without):
+        settings = segment.settings
+        what = "a mixture" if settings.mixes else f"the {settings.strategy} strategy"
         raise ValueError(
-            f"This state was saved under the {segment.settings.strategy} strategy, and the rows "
-            "that it left can't be found without the lengths. Resume with that strategy, or "
-            f"{AFRESH}."
+            f"This state was saved under {what}, and the rows that it left can't be found without "
+            f"the lengths. Resume with that, or {AFRESH}."
         )

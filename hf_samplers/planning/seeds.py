@@ -3,7 +3,7 @@
 import numpy as np
 
 # One stream per purpose, so that none shifts another.
-DRAW, ARRANGE, PILOT, COLLATE, STREAM = range(5)
+DRAW, ARRANGE, PILOT, COLLATE, STREAM, MIXTURE = range(6)
 
 
 def generator(seed: int, *path: int) -> np.random.RandomState:

@@ -1,7 +1,7 @@
 """Every setting that shapes a plan, checked once."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
@@ -79,6 +79,9 @@ class Settings:
     replacement: bool | None = None
     repeats: float = 1.0
     max_shapes: int | None = None
+    # Given as a dict, and kept as pairs of a source's name and its share, in the names' order.
+    mixture_shares: Any = None
+    mixture_temperature: float | None = None
     # Steps in an epoch, where ranks that hold different data have agreed on them.
     agreed_steps: int | None = None
     # Whether balanced ends an epoch as random does: with only as many rounds as the rows need.
@@ -92,6 +95,8 @@ class Settings:
         self._check_together()
         if self.max_shapes:
             _check_shapes(self)
+        if self.mixes:
+            _check_mixture(self)
 
     def _checked(self) -> dict[str, Any]:
         given = {name: value for name, value in vars(self).items() if value is not None}
@@ -112,13 +117,15 @@ class Settings:
         for name in ("batch_size", "max_batch_size", "num_samples", "max_shapes", "agreed_steps"):
             if name in given:
                 checked[name] = whole(name, given[name], most=MAX_ROWS)
-        for name in ("max_tokens", "max_row_length", "quadratic_length"):
+        for name in ("max_tokens", "max_row_length", "quadratic_length", "mixture_temperature"):
             if name in given:
                 checked[name] = positive(name, given[name])
         if "sort_window" in given:
             checked["sort_window"] = whole("sort_window", self.sort_window)
         if "replacement" in given:
             checked["replacement"] = flag("replacement", self.replacement)
+        if "mixture_shares" in given:
+            checked["mixture_shares"] = _shares(self.mixture_shares)
         if "length_scales" in given:
             scales = np.atleast_1d(given["length_scales"]).tolist()
             checked["length_scales"] = tuple(positive("length_scales", scale) for scale in scales)
@@ -171,6 +178,11 @@ class Settings:
         return self.batch_size * self.batches_per_step
 
     @property
+    def mixes(self) -> bool:
+        """Whether an epoch is a mixture of sources."""
+        return self.mixture_shares is not None or self.mixture_temperature is not None
+
+    @property
     def keeps_order(self) -> bool:
         """Whether each step simply takes the next rows, as the stock Trainer's does."""
         return self.strategy in ("random", "balanced")
@@ -213,6 +225,35 @@ class Settings:
         ]
 
 
+def _shares(value: Any) -> tuple[tuple[str, float], ...]:
+    is_pairs = isinstance(value, list | tuple) and all(np.shape(pair) == (2,) for pair in value)
+    if not (isinstance(value, Mapping) or is_pairs):
+        raise TypeError(f"mixture_shares must be a dict from source to share, not {value!r}.")
+    shares = {
+        str(name): positive(f"The share of {name!r}", share, or_zero=True)
+        for name, share in dict(value).items()
+    }
+    if len(shares) < len(value) or not any(shares.values()):
+        raise ValueError(
+            f"mixture_shares must name each source once and have a share above 0, not {value!r}."
+        )
+    return tuple(sorted(shares.items()))
+
+
+def _check_mixture(settings: Settings) -> None:
+    if settings.mixture_shares and settings.mixture_temperature:
+        raise ValueError("Set mixture_shares or mixture_temperature, not both.")
+    if settings.replacement is not None or settings.repeats != 1:
+        raise ValueError(without_mixture("repeats" if settings.repeats != 1 else "replacement"))
+
+
+def without_mixture(name: str) -> str:
+    return (
+        f"A mixture decides how often each row is drawn, so it can't be combined with {name}. "
+        "Leave that out; num_samples sets the rows in an epoch."
+    )
+
+
 def _check_shapes(settings: Settings) -> None:
     if settings.strategy != "token_budget":
         raise ValueError(
@@ -225,6 +266,7 @@ def _check_shapes(settings: Settings) -> None:
         "num_samples": settings.num_samples,
         "replacement": settings.replacement,
         "repeats": settings.repeats != 1,
+        "a mixture": settings.mixes,
     }
     for name, is_set in conflicts.items():
         if is_set:
@@ -242,6 +284,8 @@ def without_shapes(name: str) -> str:
 def _what_fills_steps(settings: Settings) -> list[Any]:
     """What decides the rows of each step, under the strategies that keep the order."""
     names = ["rows_per_step", "seed", "shuffle", "num_samples", "replacement", "repeats"]
+    if settings.mixes:
+        names += ["mixture_shares", "mixture_temperature", "length_scales"]
     if settings.drop_last:
         names += ["tail_rows"]
     if settings.oversize == "drop":

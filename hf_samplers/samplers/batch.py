@@ -18,6 +18,7 @@ from ..planning.settings import Settings, flag, whole
 from ..planning.table import CostTable, UnknownLengths
 from . import job, keywords
 from .rng import stock_order
+from .sources import read_sources
 
 _USE_PREPARE_LOADER = (
     "A loader from accelerator.prepare fetches ahead of the loop and sets the epoch itself, so "
@@ -46,19 +47,24 @@ class PlannedBatchSampler(Sampler[list[int]]):
         rank: int | None = None,
         accumulation_steps: int | None = None,
         weights: Any = None,
+        mixture_column: Any = None,
         allow_fillers: bool = False,
         **options: Any,
     ) -> None:
         self._seat = job.Seat(num_replicas, rank, accumulation_steps)
         self._allow_fillers = flag("allow_fillers", allow_fillers)
         settings = self._seat.applied_to(keywords.applied(settings, options))
+        if mixture_column is not None and not settings.mixes:
+            raise ValueError("mixture_column needs mixture_shares or mixture_temperature.")
+        sources = None if mixture_column is None else read_sources(lengths, mixture_column)
         if not isinstance(lengths, UnknownLengths):
             lengths = _narrow(read_lengths(lengths))
         table = CostTable(lengths, settings)
         _check_has_lengths(table, settings)
         if weights is not None:
             weights = check_weights(weights, len(table))
-        self.bookmark = Bookmark(Position.start(Planner(table, settings, weights, stock_order)))
+        planner = Planner(table, settings, weights, stock_order, sources)
+        self.bookmark = Bookmark(Position.start(planner))
         if len(table.dropped):
             warnings.warn(f"{table.describe_oversize()}. They are dropped.", stacklevel=3)
         self._knows_ranks = num_replicas is not None
@@ -201,9 +207,14 @@ class PlannedBatchSampler(Sampler[list[int]]):
 
 
 def _check_has_lengths(table: CostTable, settings: Settings) -> None:
-    if not table.has_lengths and (settings.strategy != "random" or settings.max_row_length):
-        what = "max_row_length" if settings.max_row_length else f"The {settings.strategy} strategy"
-        raise ValueError(f"{what} needs the rows' lengths. Give the lengths, or a length column.")
+    needs = {
+        f"The {settings.strategy} strategy": settings.strategy != "random",
+        "max_row_length": settings.max_row_length,
+        "A mixture": settings.mixes,
+    }
+    for what, is_set in needs.items():
+        if is_set and not table.has_lengths:
+            raise ValueError(f"{what} needs the rows' lengths. Give them, or a length column.")
 
 
 def _narrow(lengths: np.ndarray) -> np.ndarray:

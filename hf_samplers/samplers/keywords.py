@@ -33,6 +33,11 @@ _DOCS = """
     replacement (`bool`, *optional*): Whether a row can be drawn twice. Unset: with weights, or
         when `num_samples` exceeds the rows.
     repeats (`float`, *optional*, defaults to 1): Copies of each drawn row, in different steps.
+    mixture_column (`str` or `Sequence`, *optional*): Each row's source, for a mixture: the name of
+        a column of the data set, or one label for each row.
+    mixture_shares (`dict`, *optional*): Each source's relative share of an epoch's tokens.
+    mixture_temperature (`float`, *optional*): With T, a source's share is in proportion to its
+        tokens to the power 1/T.
     allow_fillers (`bool`, *optional*, defaults to `False`): Repeat a short row for a rank that
         has none, instead of raising.
 """

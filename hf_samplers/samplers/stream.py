@@ -18,7 +18,16 @@ from . import job
 from .stream_reader import DEFAULT_WINDOW, ReaderPosition, Window, read_windows
 from .stream_source import StreamPart, pipeline, shard_count, shuffle_seeds
 
-NEED_A_TABLE = ("weights", "num_samples", "replacement", "repeats", "agreed_steps")
+NEED_A_TABLE = (
+    "weights",
+    "num_samples",
+    "replacement",
+    "repeats",
+    "agreed_steps",
+    "mixture_column",
+    "mixture_shares",
+    "mixture_temperature",
+)
 
 
 def _unmeasured(rows: list[Any]) -> Measured:
