@@ -122,20 +122,20 @@ def _larger_than_planned(
         if (
             not torch.is_tensor(tensor)
             or tensor.ndim < 2
-            or (tensor.ndim > 2 and tensor.is_floating_point())
+            or (tensor.is_floating_point() and (tensor.ndim > 2 or len(tensor) != len(lengths)))
         ):
             continue
         column = padded[:, k].astype(np.float64) * unit
         planned = (
             (1, math.ceil(column.sum()))
-            if settings.cost == "sum"
+            if settings.cost_of(k) == "sum"
             else (len(column), math.ceil(column.max()))
         )
         excess = tensor.numel() - math.prod(planned)
         if excess <= 0:
             continue
         fits_width = tensor[0].numel() <= planned[1]
-        if fits_width and settings.cost == "sum" and len(tensor) == len(column):
+        if fits_width and settings.cost_of(k) == "sum" and len(tensor) == len(column):
             # No error, since some models strip the padding themselves.
             return (
                 f'The collator pads {key} to shape {tuple(tensor.shape)}, but the cost "sum" '

@@ -38,8 +38,18 @@ def log_changes(saved: Settings | None, settings: Settings, accelerator: Acceler
 
 
 def summarise(planner: Planner, plan: Plan) -> Summary:
-    if not len(plan):
-        return Summary(None)
+    summary = _of_batches(planner, plan) if len(plan) else Summary(None)
+    if not (summary.line and planner.settings.mixes):
+        return summary
+    sources = ", ".join(
+        f"{source.name!r} {source.share:.1%} of the tokens (each row {source.draws_per_row:.2f} "
+        "times an epoch)"
+        for source in planner.mixture
+    )
+    return replace(summary, line=f"{summary.line} Mixture: {sources}.")
+
+
+def _of_batches(planner: Planner, plan: Plan) -> Summary:
     table, settings, per_step = planner.table, planner.settings, planner.settings.batches_per_step
     rows_per_step = planner.draw.copies / planner.steps
     steps = (

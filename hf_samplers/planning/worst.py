@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .cost import total
+from .cost import by_kind
 from .settings import Settings
 from .table import CostTable
 
@@ -20,9 +20,9 @@ def worst_batches(
     starts = [rows[:0]] + [rows[-1:]] * (settings.cost != "padded")
     for start in starts:
         line = np.concatenate([start, rows[:most]])[:most]
-        costs = np.cumsum(table.costs[line], dtype=np.float64)
-        if settings.cost == "padded":
-            costs = total(np.maximum.accumulate(table.widths[line])) * np.arange(1.0, len(line) + 1)
+        padded, summed = by_kind(table.widths[line].astype(np.float64), settings.cost)
+        costs = np.maximum.accumulate(padded).sum(axis=1) * np.arange(1, len(line) + 1)
+        costs += np.cumsum(summed.sum(axis=1))
         count = max(1, int(np.searchsorted(costs, budget, "right")))
         batches.append((line[:count].tolist(), float(costs[count - 1])))
     return batches

@@ -1,6 +1,7 @@
 """Our options, as training arguments."""
 
 import inspect
+import json
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +30,15 @@ class SortishArgumentsMixin(Options):
     def __post_init__(self) -> None:
         if isinstance(self.length_columns, str):
             self.length_columns = [self.length_columns]
+        if isinstance(self.batch_cost, list | tuple) and len(self.batch_cost) == 1:
+            self.batch_cost = self.batch_cost[0]  # type: ignore[assignment]
+        if isinstance(self.mixture_shares, str):
+            self.mixture_shares = json.loads(self.mixture_shares)
+        mixes = self.mixture_shares is not None or self.mixture_temperature is not None
+        if mixes != (self.mixture_column is not None):
+            raise ValueError(
+                "A mixture needs mixture_column, and mixture_shares or mixture_temperature."
+            )
         choice("loss_unit", self.loss_unit, LOSS_UNITS)
         choice("skip_padding", self.skip_padding, LAYOUTS)
         if isinstance(self.max_tokens_per_batch, str) and not finds_budget(self):

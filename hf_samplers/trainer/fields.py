@@ -82,10 +82,11 @@ class Options:
         "alone. Evaluation never drops a row.",
         ("error", "drop", "alone"),
     )
-    batch_cost: str | None = _option(
+    batch_cost: list[str] | None = _option(
         None,
         "padded: a batch costs rows × longest row, in tokens. sum: its real tokens, for a model "
-        "that skips its padding. Unset: sum for a padding-free collator, else padded.",
+        "that skips its padding. Or one of these for each length column. Unset: sum for a "
+        "padding-free collator, else padded.",
         ("padded", "sum"),
     )
     quadratic_length: float | None = _option(
@@ -94,6 +95,15 @@ class Options:
     )
     weight_column: str | None = _option(
         None, "A column of numbers. Rows are drawn in proportion to them."
+    )
+    mixture_column: str | None = _option(
+        None, "A column that names each row's source, for a mixture by tokens."
+    )
+    mixture_shares: dict | str | None = _option(
+        None, "Each source's relative share of an epoch's tokens, as a dict or as JSON."
+    )
+    mixture_temperature: float | None = _option(
+        None, "Instead of shares: with T, a source's share goes with its tokens to the power 1/T."
     )
     rows_per_epoch: int | None = _option(
         None, "Rows that an epoch draws. Unset: as many as there are."

@@ -23,11 +23,12 @@ from ..planning.settings import Settings
 from ..planning.stock import stock_steps
 from ..planning.table import UnknownLengths
 from ..samplers.batch import PlannedBatchSampler
+from ..samplers.sources import read_sources
 from ..samplers.stream import NEED_A_TABLE, TokenBudgetStream
 from ..samplers.stream_source import from_datasets
 from .fields import option
 from .generation import GENERATING, Generation
-from .measuring import KnownLengths, length_reader_for, lines_per_row
+from .measuring import KnownLengths, length_reader_for, lines_per_row, without_stored_padding
 from .options import (
     asks_for_lengths,
     evaluation_settings,
@@ -145,7 +146,11 @@ class LoaderFactory:
         if not isinstance(lengths, UnknownLengths):
             settings = self._fitted(settings, dataset, lengths, columns, training)
         if training:
-            sampler = PlannedBatchSampler(lengths, settings, weights=self._weights(dataset))
+            column = option(args, "mixture_column")
+            sources, weights = column and read_sources(dataset, column), self._weights(dataset)
+            sampler = PlannedBatchSampler(
+                lengths, settings, weights=weights, mixture_column=sources
+            )
         else:
             sampler = _evaluation_sampler(lengths, settings)
         sampler.bind(seat, sampler.planner.settings)
@@ -167,7 +172,8 @@ class LoaderFactory:
             return self._lengths.for_grouping(dataset, reader, keep, training)
         to_replay = not all(saved.keeps_order for saved in self._saved)
         if training and (to_replay or asks_for_lengths(self.args)):
-            return self._lengths.of(dataset, reader, keep)
+            lengths, columns = self._lengths.of(dataset, reader, keep)
+            return (lengths if to_replay else without_stored_padding(dataset, lengths)), columns
         deals = training and world_of(trainer).size > 1 and strategy_of(self.args) is None
         return self._lengths.if_known(dataset, reader, keep, at_any_price=deals)
 

@@ -91,6 +91,12 @@ def lines_per_row(dataset: Any, columns: list[str], layout: BatchLayout) -> int:
     return len(ids) if len(ids) and np.ndim(ids[0]) else 1  # the choices of a multiple choice
 
 
+def without_stored_padding(dataset: Any, lengths: np.ndarray) -> np.ndarray:
+    is_padded = lengths.ndim == 1 and lengths.min() == lengths.max()
+    real = real_lengths(dataset) if is_padded else None
+    return lengths if real is None else real
+
+
 class KnownLengths:
     """Measuring row by row is slow, so a data set that the trainer holds is measured once."""
 
@@ -129,7 +135,5 @@ class KnownLengths:
             with suppress(ValueError, TypeError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 lengths, columns = self.of(dataset, reader, keep)
-                is_padded = lengths.ndim == 1 and lengths.min() == lengths.max()
-                real = real_lengths(dataset) if is_padded else None
-                return (lengths if real is None else real), columns
+                return without_stored_padding(dataset, lengths), columns
         return UnknownLengths(rows), []

@@ -33,7 +33,11 @@ def batch_usage(
     tokens, costs = Usage.by_batch(plan, lengths, settings)
     if settings.max_shapes:
         costs = np.array([len(b.lengths) * sum(b.widths or ()) for b in step.batches])
-    elif skipper is not None and lengths.dtype.kind == "i" and settings.length_scales is None:
+    elif (
+        skipper is not None
+        and step.columns == ["input_ids", "labels"]
+        and not settings.length_scales
+    ):
         costs = np.array([sum(map(skipper.positions, batch.lengths.T)) for batch in step.batches])
     return float(tokens[real].sum()), float(costs.sum())
 

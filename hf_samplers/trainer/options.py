@@ -21,10 +21,16 @@ _KEYWORDS = {
     "rows_per_epoch": "num_samples",
     "sample_with_replacement": "replacement",
     "row_repeats": "repeats",
+    "mixture_shares": "mixture_shares",
+    "mixture_temperature": "mixture_temperature",
 }
 
 
-_DRAWS = ["weight_column", *(name for name in _KEYWORDS if _KEYWORDS[name] in NEED_A_TABLE)]
+_DRAWS = [
+    "weight_column",
+    "mixture_column",
+    *(name for name in _KEYWORDS if _KEYWORDS[name] in NEED_A_TABLE),
+]
 
 
 def strategy_of(args: Any) -> str | None:

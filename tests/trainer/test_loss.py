@@ -163,7 +163,9 @@ CASES = {
     ),
     "lora": Case(lambda: lora(m.llama()), TEXT),
     "prompt tuning": Case(lambda: prompt_tuned(m.llama()), TEXT),
-    "compiled": Case(m.gpt2, TEXT, {"torch_compile": True, "torch_compile_backend": "eager"}),
+    "compiled": Case(
+        m.gpt2, TEXT, {"torch_compile": True, "torch_compile_backend": "eager", "pad": 40}
+    ),
     "smoothed lm": Case(
         m.llama,
         TEXT,
@@ -219,8 +221,10 @@ def two_epochs(case, folder):
 
     def collate(rows):
         batch = m.collate(rows)
-        for name in ("input_ids", "attention_mask") if width else ():
-            batch[name] = torch.nn.functional.pad(batch[name], (0, width - batch[name].shape[1]))
+        for name in batch if width else ():
+            if batch[name].ndim == 2:
+                sides, fill = (0, width - batch[name].shape[1]), -100 * (name == "labels")
+                batch[name] = torch.nn.functional.pad(batch[name], sides, value=fill)
         return batch
 
     if "batching_strategy" not in options:
