@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -16,8 +16,9 @@ from .sample import Sample
 from .units import SHIFTED, count_items, likely_units, tensor_in
 from .world import World
 
-# A batch and a factor for its num_items_in_batch → its loss.
-Loss = Callable[[Any, int], torch.Tensor]
+# What to pass as num_items_in_batch: Trainer's count, twice that, none, or this number.
+Items = Literal["stock", "double", "none"] | int
+Loss = Callable[[Any, Items], torch.Tensor]
 
 _SHAKEN_TENSORS, _SHAKEN_UP_TO = 3, 2**22
 _MOST_ROWS = 4  # in a part
@@ -32,6 +33,7 @@ class LossRule:
     splits: bool | None = None  # None: the trial couldn't tell
     sees_padding: bool = False
     uses_count: bool = False  # it is a sum divided by num_items_in_batch
+    recounts: bool = False  # Trainer's count is not the one that makes it the model's own mean
     reason: str = ""  # why it isn't exact
 
     @property
@@ -85,7 +87,7 @@ def try_loss(
     `asked` is `auto`, or a unit that the user has named.
     """
     trial = _Trial(loss, sample, world, label_key)
-    likely = likely_units(sample.part([len(sample.rows) - 1]), label_key)
+    likely = likely_units(sample.part(range(len(sample.rows))), label_key)
     if asked == "tokens":
         likely = [unit for unit in likely if unit in ("tokens", SHIFTED)] or ["tokens"]
     elif asked != "auto":
@@ -114,20 +116,21 @@ class _Undecided(Exception):
 class _Trial:
     def __init__(self, loss: Loss, sample: Sample, world: World, label_key: str) -> None:
         self._loss, self._sample, self._world, self._label_key = loss, sample, world, label_key
-        self._known: dict[tuple[tuple[int, ...], int], float] = {}
+        self._known: dict[tuple[tuple[int, ...], Items], float] = {}
         self.watch, self.uses_count = _Watch(), False
 
     def judge(self, rule: LossRule, units: list[str]) -> LossRule:
         wide, others = self._pick(units[0])
-        alone, halved = self._value([wide]), self._value([wide], factor=2)
+        alone, halved = self._value([wide]), self._value([wide], "double")
         self.uses_count = alone != 0 and math.isclose(halved, alone / 2, rel_tol=1e-2)
         rule = replace(rule, uses_count=self.uses_count)
         if self.watch.weighted_mean:
             return replace(rule, splits=False, reason="it is a class-weighted mean")
         if not self.uses_count and not math.isclose(halved, alone, rel_tol=1e-4):
             return replace(rule, splits=False, reason="its terms have different denominators")
+        own = self._own_unit(wide, units) if self.uses_count else None
         if unit := self._fitting(units, [wide], others):
-            return replace(rule, unit=unit, splits=True)
+            return replace(rule, unit=own or unit, splits=True, recounts=own is not None)
         # With the wide row in both parts, every row is padded as it is in the whole.
         if unit := self._fitting(units, [wide], [wide, *others]):
             reason = "it changes with the padding"
@@ -135,20 +138,40 @@ class _Trial:
         reason = "it is no mean or sum over rows or tokens: a row's share depends on the others"
         return replace(rule, splits=False, reason=reason)
 
+    def _own_unit(self, row: int, units: list[str]) -> str | None:
+        """The count that the loss takes when it is given none, if that isn't Trainer's."""
+
+        def is_mean(items: Items) -> bool:
+            return math.isclose(self._value([row], items), self._value([row], "none"), rel_tol=1e-5)
+
+        with suppress(_Undecided):
+            for unit in () if is_mean("stock") else units[:2]:
+                if is_mean(max(1, self._count([row], unit))):
+                    return unit
+        return None
+
+    def _count(self, rows: list[int], unit: str) -> int:
+        try:
+            return count_items(self._sample.part(rows), len(rows), unit, self._label_key)
+        except Exception:  # a collator that drops rows may fail when none is left
+            return 0
+
     def _pick(self, unit: str) -> tuple[int, list[int]]:
         """Short rows that have labels: the widest of them, and others of as many classes."""
-        found = []
-        for row in range(len(self._sample.rows)):
+        found, rows = [], range(len(self._sample.rows))
+        counts = {row: self._count([row], unit) for row in rows}
+        # A collator may keep a row when it is alone, and otherwise drop it.
+        kept = [row for row in rows if self._count([row, row], unit) == 2 * counts[row] > 0]
+        for row in kept or filter(counts.get, rows):
             inputs = self._sample.part([row])
             if not isinstance(inputs, Mapping):
                 raise _Undecided("a batch is no dict")
-            labels = tensor_in(inputs, self._label_key)
-            if count_items(inputs, 1, unit, self._label_key):
-                size = sum(own.numel() for own in inputs.values() if torch.is_tensor(own))
-                mask = tensor_in(inputs, "attention_mask")
-                size += 0 if mask is None else int(mask.count_nonzero())
-                kind = labels.item() if labels is not None and labels.numel() == 1 else None
-                found.append((size, row, kind))
+            labels, mask = tensor_in(inputs, self._label_key), tensor_in(inputs, "attention_mask")
+            size = sum(own.numel() for own in inputs.values() if torch.is_tensor(own))
+            size += 0 if mask is None else int(mask.count_nonzero())
+            found.append(
+                (size, row, labels.item() if labels is not None and labels.numel() == 1 else None)
+            )
         if not found:
             raise _Undecided("the trial's rows have no labels")
         found.sort(key=lambda entry: entry[:2])
@@ -159,13 +182,13 @@ class _Trial:
         wide = max([wide, *others], key=[row for _, row, _ in found].index)
         return wide, [row for row in others if row != wide] or others
 
-    def _value(self, rows: list[int], factor: int = 1) -> float:
+    def _value(self, rows: list[int], items: Items = "stock") -> float:
         """Rank 0's, so that all ranks take the same turns."""
-        key = (tuple(rows), factor)
+        key = (tuple(rows), items)
         if key not in self._known:
             value: float | str
             try:
-                value = float(self._loss(self._sample.part(rows), factor).mean())
+                value = float(self._loss(self._sample.part(rows), items).mean())
             except Exception as error:  # the user's code may need what only a real step has
                 value = f"it raised {error!r} in the trial"
             values = self._world.gather(value)
@@ -183,12 +206,11 @@ class _Trial:
         tolerance = scale * self.watch.tolerance / 3
         if max(*parts, whole) - min(*parts, whole) <= tolerance / 4:
             raise _Undecided("all rows have the same loss in the trial")
-        batches = [(self._sample.part(rows), len(rows)) for rows in (first, second)]
 
         def error(unit: str) -> float:
             if unit == "sum":
                 return abs(sum(parts) - whole)
-            counts = [count_items(*batch, unit, self._label_key) for batch in batches]
+            counts = [self._count(rows, unit) for rows in (first, second)]
             mixed = sum(count * part for count, part in zip(counts, parts, strict=True))
             return abs(mixed / sum(counts) - whole) if sum(counts) else math.inf
 

@@ -67,7 +67,7 @@ class LoopWeighter:
             # DDP must not see a pass between the loop's forward and backward ones.
             bare = model.module if isinstance(model, DistributedDataParallel) else model
 
-            def loss(batch: Any, _: int, bare: Any = bare) -> Any:
+            def loss(batch: Any, _: Any, bare: Any = bare) -> Any:
                 return bare(**send_to_device(batch, accelerator.device))["loss"]
 
             rule = try_loss(bare, loss, sample, self._world, asked, "labels")

@@ -85,7 +85,7 @@ class Evaluator:
             items = (
                 items_in(trainer, inputs, world.members) if isinstance(inputs, Mapping) else None
             )
-            if items is None and rule.uses_count:
+            if rule.uses_count and (items is None or rule.recounts):
                 items = torch.tensor(count, device=self._args.device)
             # A filler runs too: sharded models and some losses need every rank in each pass.
             with self._uneven(), standing_in(trainer, _get_num_items_in_batch=lambda *_: items):

@@ -108,7 +108,7 @@ class LossWeighter:
         basis = (
             total if across_ranks else self._counts[self._world.rank].sum() / self._world.members
         )
-        if items is None and rule.uses_count:
+        if rule.uses_count and (items is None or rule.recounts):
             items, basis = torch.tensor(total, device=trainer.args.device), total
         divisor = _divisor(trainer, items, rounds)
         if not batch.weight:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ..loading.loader import StepLoader
@@ -15,6 +16,8 @@ from .loss import LossWeighter
 from .record import compare_with_stock
 from .standins import standing_in
 from .trial import Findings, check_regrouping
+
+_COUNTING = ("get_batch_samples", "_get_num_items_in_batch")
 
 
 def tell(trainer: Any, line: str | None) -> None:
@@ -55,6 +58,8 @@ class Startup:
         rule = LossRule("rows")
         if needs_rule:
             rule = findings.rule or findings.find_rule(self._trainer.model_wrapped, sample)
+        if any(overrides(self._trainer, name) for name in _COUNTING):
+            rule = replace(rule, recounts=False)  # the count is the user's own
         self.skip_padding(sample)
         keeps_batches = settings.strategy == "random" or settings.stock_tail
         asked = option(self._trainer.args, "loss_unit")

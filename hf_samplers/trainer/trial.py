@@ -15,12 +15,13 @@ from accelerate.utils import (
     send_to_device,
 )
 
-from ..loading.loss_trial import LossRule, try_loss
+from ..loading.loss_trial import Items, LossRule, try_loss
 from ..loading.sample import Sample, scratch_copy
 from ..loading.units import count_items, likely_units
 from ..loading.world import World
 from ..padding import Skipper, Verdict, choose_layout
 from .fields import option
+from .options import chooses_rows
 from .standins import LoneAccelerator
 
 _PROBE_ROWS = 4
@@ -58,23 +59,25 @@ class Rehearsal:
         inputs = send_to_device(batch, twin.args.device)
         return twin._prepare_inputs(inputs)  # noqa: SLF001 - see hooks
 
-    def loss(self, batch: Any, factor: int = 1) -> Any:
+    def loss(self, batch: Any, items: Items = "stock") -> Any:
         twin = self._stand_in()
 
         def computed(count: Any) -> Any:
-            inputs, count = self._prepared(twin, batch), None if count is None else count * factor
+            if count is not None:
+                count = torch.as_tensor(count, device=twin.args.device) * (1 + (items == "double"))
             with twin.compute_loss_context_manager():
+                inputs = self._prepared(twin, batch)
                 return twin.compute_loss(self._model, inputs, num_items_in_batch=count)
 
-        count = items_in(twin, send_to_device(batch, twin.args.device), self._world.members)
+        stock = items_in(twin, send_to_device(batch, twin.args.device), self._world.members)
+        count = items if isinstance(items, int) else None if items == "none" else stock
         try:
             return computed(count)
         except TypeError:
-            if count is not None:
+            # It may need a count that Trainer doesn't give. In our own batches, it gets ours.
+            if count is not None or (stock is not None and not chooses_rows(twin.args)):
                 raise
-        # It may divide by a count that Trainer gives only to some models.
-        own = count_items(batch, 1, likely_units(batch)[0])
-        return computed(torch.tensor(own, device=twin.args.device))
+        return computed(count_items(batch, 1, likely_units(batch)[0]))
 
     def outputs(self, batch: Any) -> Any:
         twin = self._stand_in()
@@ -156,7 +159,10 @@ class Findings:
         batch = source
         if isinstance(source, Sample):
             rows = max(2, min(_PROBE_ROWS, trainer.args.per_device_train_batch_size))
-            batch = source.collated([row % len(source.rows) for row in range(rows)])
+            try:
+                batch = source.collated([row % len(source.rows) for row in range(rows)])
+            except Exception:  # it may have dropped all of so few rows
+                batch = source.collated(range(len(source.rows)))
         if not isinstance(batch, Mapping):
             self.verdict = Verdict.off("A batch is no dict.")
             return self.verdict

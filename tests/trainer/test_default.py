@@ -89,11 +89,8 @@ CHECKPOINTING = next(
 )
 MODELS = {
     "llama": (1.05, (), {}),
-    "gpt2, accumulating with a short last step": (
-        1.05,
-        (m.gpt2,),
-        {"gradient_accumulation_steps": 3},
-    ),
+    "gpt2": (1.05, (m.gpt2,), {}),
+    "a short last step": (1.05, (), {"gradient_accumulation_steps": 3}),
     "checkpointing": (2.1, (), {CHECKPOINTING: True}),
     "stored padded": (1.05, (m.bert, CLASSES.map(padded), tf.default_data_collator), {}),
     "ranking": (1.05, (m.bert, CLASSES), {"others": {"compute_loss_func": ranking}, **TWICE}),

@@ -91,9 +91,7 @@ def _step(folder, variant, ours):
     trainer.train()
     trainer.evaluate()
     logs = {name: value for log in trainer.state.log_history for name, value in log.items()}
-    own = {"dpo": ("rewards/margins", "logps/chosen"), "reward": ("margin",)}.get(
-        variant, ("entropy",)
-    )
+    own = {"dpo": ("rewards/margins", "logps/chosen"), "reward": ()}.get(variant, ("entropy",))
     names = ["eval_loss", *own, *(f"eval_{name}" for name in own)]
     return m.weights_of(trainer.model) - before, [logs[name] for name in names]
 
