@@ -15,7 +15,7 @@ _LEAST_STEPS_KEPT = 0.85
 
 
 def mixes_poorly(table: CostTable, settings: Settings, drift: float) -> bool:
-    groups = not settings.keeps_order and settings.cost == "padded"
+    groups = not settings.keeps_order and settings.cost != "sum"
     if not (groups and settings.shuffle) or settings.sort_window == 1:
         return False
     costs = table.costs[table.kept]

@@ -55,6 +55,10 @@ class RowsToBatch:
             return None
         if self.window and self._shared is not None:
             return Windowed(self.table, self._shared, self.settings, self.window)
+        if self.settings.costs_differ:
+            # What a batch holds then depends on its very rows, so one window takes them all.
+            assert self._shared is not None
+            return Windowed(self.table, self._shared, self.settings, len(self._shared))
         kind = Packed if self.settings.cost == "sum" else Grouped
         return kind(self.table, self._shared, self.settings)
 

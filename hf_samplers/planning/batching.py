@@ -116,7 +116,7 @@ class Windowed:
     def __init__(self, table: CostTable, rows: np.ndarray, settings: Settings, window: int) -> None:
         self.settings = settings
         self.rows = rows
-        if window > 1 and settings.cost == "padded":
+        if window > 1 and settings.cost != "sum":
             self.rows = _sort_windows(rows, table.classes.ids[rows], window)
         self._cut = partial(cut_sequence, table.widths[self.rows], settings)
 

@@ -40,10 +40,28 @@ def total(columns: np.ndarray) -> np.ndarray:
     return result
 
 
+def by_kind(columns: np.ndarray, kinds: str | tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Part the last axis into the padded columns and those that add up."""
+    if isinstance(kinds, str):
+        return (columns, columns[..., :0]) if kinds == "padded" else (columns[..., :0], columns)
+    if len(kinds) != columns.shape[-1]:
+        raise ValueError(
+            f"cost has {len(kinds)} values for {columns.shape[-1]} length columns. "
+            "Give one value, or one per column."
+        )
+    is_padded = np.array(kinds) == "padded"
+    return columns[..., is_padded], columns[..., ~is_padded]
+
+
 def batch_costs(
-    row_widths: np.ndarray, bounds: np.ndarray, kind: str
+    row_widths: np.ndarray, bounds: np.ndarray, kind: str | tuple[str, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The cost and the padded width of each batch `row_widths[bounds[i]:bounds[i + 1]]`."""
+    if not isinstance(kind, str):
+        padded_part, summed_part = by_kind(row_widths, kind)
+        costs = batch_costs(padded_part, bounds, "padded")[0]
+        costs += batch_costs(summed_part, bounds, "sum")[0]
+        return costs, costs / np.diff(bounds)
     width = total(np.maximum.reduceat(row_widths, bounds[:-1])).astype(np.float64)
     if kind == "padded":
         return width * np.diff(bounds), width

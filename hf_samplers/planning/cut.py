@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .cost import total
+from .cost import by_kind, total
 from .settings import Settings
 
 _CHUNK = 1 << 15
@@ -73,6 +73,10 @@ def _reach(widths: np.ndarray, limit: float, settings: Settings) -> np.ndarray:
         running = np.concatenate([[0], np.cumsum(total(widths))])
         return np.clip(np.searchsorted(running, running[:-1] + limit, "right") - 1, index + 1, last)
     most = min(len(widths), settings.most_rows, limit / total(widths).min())
+    sums = None
+    if settings.costs_differ:
+        widths, summed = by_kind(widths, settings.cost)
+        sums = np.concatenate([[0], np.cumsum(total(summed))])
     widest = [widths]  # widest[level][i] is the maximum over the 2**level rows from i on
     while 2 ** len(widest) < most:
         ahead = widest[-1].take(index + 2 ** (len(widest) - 1), axis=0, mode="clip")
@@ -81,7 +85,10 @@ def _reach(widths: np.ndarray, limit: float, settings: Settings) -> np.ndarray:
     for level in reversed(range(len(widest))):
         wider = np.maximum(top, widest[level].take(ends, axis=0, mode="clip"))
         further = ends + 2**level
-        fits = (further <= last) & ((further - index) * total(wider) <= limit)
+        costs = (further - index) * total(wider)
+        if sums is not None:
+            costs += sums.take(further, mode="clip") - sums[:-1]
+        fits = (further <= last) & (costs <= limit)
         ends, top = np.where(fits, further, ends), np.where(fits[:, None], wider, top)
     return ends
 

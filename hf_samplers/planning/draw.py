@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .conflicts import without_mixture
 from .mixture import Mixture, Sources
-from .settings import MAX_ROWS, Settings, without_mixture
+from .settings import MAX_ROWS, Settings
 from .table import CostTable
 
 _DRAWS_PER_STRATUM = 16
@@ -155,3 +156,12 @@ class Draw:
         factors = (self.count - np.arange(self.count)) / others
         certain = np.argmax(ascending[::-1][: self.count] * factors <= 1 + 1e-12)
         return np.minimum(weights * factors[certain], 1)
+
+
+def copies_apart(rows: np.ndarray, layers: int) -> list[np.ndarray]:
+    """Deal equal rows to different layers, keeping the order within each."""
+    if layers == 1:
+        return [rows]
+    layer_of = np.empty(len(rows), np.int64)
+    layer_of[np.argsort(rows, kind="stable")] = np.arange(len(rows)) % layers
+    return [rows[layer_of == layer] for layer in range(min(layers, len(rows)))]

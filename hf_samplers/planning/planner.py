@@ -15,10 +15,11 @@ from . import seeds
 from .advice import sizes, spelled, with_fewer_rows
 from .arrange import RowsToBatch
 from .balanced import BalancedPlan
-from .draw import Draw
+from .conflicts import check_table
+from .draw import Draw, copies_apart
 from .mixture import Sources, SourceShare
 from .plan import Batches, Plan
-from .settings import Settings, without_shapes
+from .settings import Settings
 from .shaped import ShapedRows
 from .shapes import Shapes
 from .steps import StepsPlan, batch_count
@@ -40,10 +41,7 @@ class Planner:
         self.table, self.settings, self.weights = table, settings, weights
         self.draw = Draw(table, settings, weights, sources)
         self.sources, self._stock_order = sources, stock_order
-        if settings.strategy == "sortish" and settings.drop_last and settings.max_tokens:
-            _check_whole_batches(table, settings)
-        if settings.max_shapes:
-            _check_can_shape(table, weights)
+        check_table(table, settings, weights)
         self.rest_shapes: Shapes | None = None
 
     def under(self, settings: Settings) -> "Planner":
@@ -136,12 +134,17 @@ class Planner:
             else whole
         )
 
+    @property
+    def _sorts_alike(self) -> bool:
+        """Whether sorting all its rows gives every epoch the same number of batches."""
+        return self.draw.is_fixed and not self.settings.costs_differ
+
     @cached_property
     def _layer_steps(self) -> list[int]:
         settings, sizes = self.settings, self.draw.layer_sizes
         if settings.agreed_steps is not None:
             return [settings.agreed_steps // len(sizes)] * len(sizes)
-        is_known = self.draw.is_fixed and settings.sort_window is None
+        is_known = self._sorts_alike and settings.sort_window is None
         steps = self._everything.whole_steps() if is_known else self._steps_with_margin()
         # Every step needs a row.
         return [steps if settings.planner == 1 else min(steps, size) for size in sizes]
@@ -172,7 +175,7 @@ class Planner:
         if not varies:
             return max(steps)
         margin = (max(counts) - min(counts)) // 2 + max(counts) // 500
-        if self.draw.is_fixed:
+        if self._sorts_alike:
             # An epoch that needs more steps than this sorts more widely, and then it fits.
             count = max(*counts, self._everything.fewest)
         else:
@@ -191,7 +194,7 @@ class Planner:
             return self.random_steps(epoch)
         if settings.max_shapes:
             return self._shaped.planned(self._rng(seeds.ARRANGE, epoch), self._undrawn)
-        if self.draw.is_fixed and settings.sort_window is None and not settings.drop_last:
+        if self._sorts_alike and settings.sort_window is None and not settings.drop_last:
             pools = [self._everything] * self.draw.layer_count
         else:
             pools = self._fitting_pools(epoch, max(self._layer_steps))
@@ -301,37 +304,9 @@ class Planner:
             return self.nothing
         if settings.max_shapes:
             return ShapedRows(self.table, settings, rows, like=self._shaped).planned(rng, left_out)
-        layers = _copies_apart(rows, self.draw.layer_count)
+        layers = copies_apart(rows, self.draw.layer_count)
         if settings.keeps_order:
             self._check_fit(lambda planner: planner.in_order(layers, left_out).fits())
             return self.in_order(layers, left_out)
         pools = [RowsToBatch(self.table, settings, layer, settings.sort_window) for layer in layers]
         return self._join([self._arrange(p, p.whole_steps(), rng) for p in pools], left_out)
-
-
-def _check_whole_batches(table: CostTable, settings: Settings) -> None:
-    if table.widest * settings.most_rows > settings.budget:
-        raise ValueError(
-            f"With drop_last, sortish batches have exactly {settings.batch_size} rows, and "
-            f"that many long rows exceed the budget of {settings.budget:.15g}. "
-            "Lower the batch size, or choose token_budget."
-        )
-
-
-def _check_can_shape(table: CostTable, weights: np.ndarray | None) -> None:
-    if weights is not None:
-        raise ValueError(without_shapes("weights"))
-    if table.lengths.dtype.kind == "f":
-        raise ValueError(
-            "max_shapes needs whole lengths to pad to. Count samples or frames instead of "
-            "seconds, and set length_scales to keep the budget's unit."
-        )
-
-
-def _copies_apart(rows: np.ndarray, layers: int) -> list[np.ndarray]:
-    """Deal equal rows to different layers, keeping the order within each."""
-    if layers == 1:
-        return [rows]
-    layer_of = np.empty(len(rows), np.int64)
-    layer_of[np.argsort(rows, kind="stable")] = np.arange(len(rows)) % layers
-    return [rows[layer_of == layer] for layer in range(min(layers, len(rows)))]

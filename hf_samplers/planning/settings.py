@@ -1,12 +1,17 @@
 """Every setting that shapes a plan, checked once."""
 
 import math
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+
+from .conflicts import check_together
+from .values import choice as choice
+from .values import cost_kinds, shares
+from .values import flag as flag
+from .values import positive as positive
+from .values import whole as whole
 
 STRATEGIES = ("token_budget", "sortish", "balanced", "random")
 MAX_ROWS = 2**31 - 1  # row numbers are 32-bit
@@ -18,40 +23,6 @@ STRATA_NEEDED = 4
 # Saved states name one of these. A change to any plan needs a new version, and the old one kept.
 # Version 2 has whole batches under drop_last, no step of fillers, and quick ways for large plans.
 PLANNER_VERSION = 2
-
-
-def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
-    """Return `value` as a plain int, or raise naming the setting."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    number = int(value)
-    if not least <= number <= most:
-        bound = f"at least {least}" if number < least else f"at most {most:,}"
-        raise ValueError(f"{name} must be {bound}, not {number}.")
-    return number
-
-
-def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
-    """Return `value` as a finite float above zero, or raise naming the setting."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    number = float(value)
-    if not math.isfinite(number) or number < 0 or (number == 0 and not or_zero):
-        bound = "0 or more" if or_zero else "above 0"
-        raise ValueError(f"{name} must be a finite number, {bound}, not {value}.")
-    return number
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
-
-
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-    return value
 
 
 @dataclass(frozen=True)
@@ -73,7 +44,7 @@ class Settings:
     max_row_length: float | None = None
     oversize: str = "error"
     pad_to_multiple_of: int = 1
-    cost: str = "padded"
+    cost: str | tuple[str, ...] = "padded"  # a tuple only if the columns differ
     quadratic_length: float | None = None
     num_samples: int | None = None
     replacement: bool | None = None
@@ -92,18 +63,19 @@ class Settings:
     def __post_init__(self) -> None:
         for name, value in self._checked().items():
             object.__setattr__(self, name, value)
-        self._check_together()
-        if self.max_shapes:
-            _check_shapes(self)
-        if self.mixes:
-            _check_mixture(self)
+        check_together(self)
+        if self.batches_per_step > MAX_BATCHES_PER_STEP:
+            raise ValueError(
+                f"num_replicas × accumulation_steps is {self.batches_per_step:,}; "
+                f"the limit is {MAX_BATCHES_PER_STEP:,}. Lower the accumulation."
+            )
 
     def _checked(self) -> dict[str, Any]:
         given = {name: value for name, value in vars(self).items() if value is not None}
         checked: dict[str, Any] = {
             "strategy": choice("strategy", self.strategy, STRATEGIES),
             "oversize": choice("oversize", self.oversize, ("error", "drop", "alone")),
-            "cost": choice("cost", self.cost, ("padded", "sum")),
+            "cost": cost_kinds(self.cost),
             "seed": whole("seed", self.seed, least=0),
             "shuffle": flag("shuffle", self.shuffle),
             "drop_last": flag("drop_last", self.drop_last),
@@ -125,42 +97,11 @@ class Settings:
         if "replacement" in given:
             checked["replacement"] = flag("replacement", self.replacement)
         if "mixture_shares" in given:
-            checked["mixture_shares"] = _shares(self.mixture_shares)
+            checked["mixture_shares"] = shares(self.mixture_shares)
         if "length_scales" in given:
             scales = np.atleast_1d(given["length_scales"]).tolist()
             checked["length_scales"] = tuple(positive("length_scales", scale) for scale in scales)
         return checked
-
-    def _check_together(self) -> None:
-        if self.strategy == "token_budget" and self.max_tokens is None:
-            raise ValueError(
-                "The token_budget strategy needs a budget. Set max_tokens "
-                "(max_tokens_per_batch in the training arguments), or choose sortish."
-            )
-        if self.strategy != "token_budget" and self.batch_size is None:
-            raise ValueError(f"The {self.strategy} strategy needs a batch_size.")
-        runs_alone = self.oversize == "alone" and self.max_row_length
-        if self.strategy == "random" and (self.max_tokens or runs_alone):
-            wish = "keep a budget" if self.max_tokens else "run a long row alone"
-            raise ValueError(
-                f"The random strategy takes rows as they come, so it can't {wish}. "
-                "Choose token_budget or balanced."
-            )
-        if self.batch_size and self.max_batch_size and self.max_batch_size < self.batch_size:
-            raise ValueError(
-                f"max_batch_size={self.max_batch_size} is below the batch size of "
-                f"{self.batch_size}. Lower the batch size, or leave max_batch_size unset."
-            )
-        if self.repeats < 1:
-            raise ValueError(
-                f"repeats must be at least 1, not {self.repeats}. "
-                "To train on part of the rows, set num_samples."
-            )
-        if self.batches_per_step > MAX_BATCHES_PER_STEP:
-            raise ValueError(
-                f"num_replicas × accumulation_steps is {self.batches_per_step:,}; "
-                f"the limit is {MAX_BATCHES_PER_STEP:,}. Lower the accumulation."
-            )
 
     @property
     def batches_per_step(self) -> int:
@@ -176,6 +117,15 @@ class Settings:
         """For the strategies that have a batch size."""
         assert self.batch_size is not None
         return self.batch_size * self.batches_per_step
+
+    def cost_of(self, column: int) -> str:
+        """Whether the length column with this number is "padded", or counts by its "sum"."""
+        return self.cost if isinstance(self.cost, str) else self.cost[column]
+
+    @property
+    def costs_differ(self) -> bool:
+        """Whether some length columns are padded and others add up."""
+        return not isinstance(self.cost, str)
 
     @property
     def mixes(self) -> bool:
@@ -223,62 +173,6 @@ class Settings:
             for name, value in vars(self).items()
             if value != getattr(other, name) and name != "planner"
         ]
-
-
-def _shares(value: Any) -> tuple[tuple[str, float], ...]:
-    is_pairs = isinstance(value, list | tuple) and all(np.shape(pair) == (2,) for pair in value)
-    if not (isinstance(value, Mapping) or is_pairs):
-        raise TypeError(f"mixture_shares must be a dict from source to share, not {value!r}.")
-    shares = {
-        str(name): positive(f"The share of {name!r}", share, or_zero=True)
-        for name, share in dict(value).items()
-    }
-    if len(shares) < len(value) or not any(shares.values()):
-        raise ValueError(
-            f"mixture_shares must name each source once and have a share above 0, not {value!r}."
-        )
-    return tuple(sorted(shares.items()))
-
-
-def _check_mixture(settings: Settings) -> None:
-    if settings.mixture_shares and settings.mixture_temperature:
-        raise ValueError("Set mixture_shares or mixture_temperature, not both.")
-    if settings.replacement is not None or settings.repeats != 1:
-        raise ValueError(without_mixture("repeats" if settings.repeats != 1 else "replacement"))
-
-
-def without_mixture(name: str) -> str:
-    return (
-        f"A mixture decides how often each row is drawn, so it can't be combined with {name}. "
-        "Leave that out; num_samples sets the rows in an epoch."
-    )
-
-
-def _check_shapes(settings: Settings) -> None:
-    if settings.strategy != "token_budget":
-        raise ValueError(
-            f"max_shapes needs a budget to choose shapes within, not the {settings.strategy} "
-            "strategy. Choose token_budget, or bound the shapes with pad_to_multiple_of."
-        )
-    conflicts = {
-        'a cost of "sum"': settings.cost != "padded",
-        "sort_window": settings.sort_window,
-        "num_samples": settings.num_samples,
-        "replacement": settings.replacement,
-        "repeats": settings.repeats != 1,
-        "a mixture": settings.mixes,
-    }
-    for name, is_set in conflicts.items():
-        if is_set:
-            raise ValueError(without_shapes(name))
-
-
-def without_shapes(name: str) -> str:
-    return (
-        f"max_shapes can't be combined with {name}: it sorts all the rows of the data set into "
-        "padded shapes that every epoch fills exactly. Leave one of them out; "
-        "pad_to_multiple_of also bounds the widths."
-    )
 
 
 def _what_fills_steps(settings: Settings) -> list[Any]:

@@ -31,7 +31,8 @@ class CostTable:
             self.lengths = self.widths = np.ones((lengths.rows, 1), np.int16)
         else:
             self.lengths = lengths if lengths.ndim == 2 else lengths[:, None]
-            self.widths = _without_zeros(cost.widths(self.lengths, settings))
+            self.widths = cost.widths(self.lengths, settings)
+            self.widths = _without_zeros(self.widths, settings)
         self.costs = cost.total(self.widths)
         self.oversize = self._oversize() if self.has_lengths else np.zeros(0, np.int32)
         if len(self.oversize) and settings.oversize == "error":
@@ -86,6 +87,8 @@ class CostTable:
         settings, widths = self.settings, self.widths
         if settings.cost == "sum":
             widths = self.costs[:, None]
+        elif settings.costs_differ:  # only padding is saved by putting like rows together
+            widths, _ = cost.by_kind(widths, settings.cost)
         if len(self.oversize):
             # These never share a batch, so they must not raise a class's top.
             widths = widths.copy()
@@ -98,9 +101,12 @@ class CostTable:
         return classify(widths, settings.length_tolerance, batches)
 
 
-def _without_zeros(widths: np.ndarray) -> np.ndarray:
+def _without_zeros(widths: np.ndarray, settings: Settings) -> np.ndarray:
     """An empty row still takes a place in its batch: price it as the smallest unit."""
-    if widths.min() > 0:
+    counted = cost.by_kind(widths, settings.cost)[0] if settings.costs_differ else widths
+    if counted.min() > 0:
         return widths
     unit = min(1, widths[widths > 0].min(initial=1))
-    return np.where(widths > 0, widths, unit).astype(widths.dtype)
+    # Beside a padded column, one that adds up may be empty: a row of text without an image.
+    may_be_empty = np.array(settings.cost) == "sum" if settings.costs_differ else False
+    return np.where((widths > 0) | may_be_empty, widths, unit).astype(widths.dtype)

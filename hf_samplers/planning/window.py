@@ -54,14 +54,14 @@ def _deal_unseen(
     """
     epoch, worker, rank = reader
     per_step = settings.accumulation_steps
-    strata = deal.by_strata(widths if settings.cost == "padded" else costs, per_step).T
+    strata = deal.by_strata(widths if settings.cost != "sum" else costs, per_step).T
     shared = np.random.PCG64(seeds.derive(settings.seed, seeds.STREAM, epoch, worker))
     numbers = shared.advance(2 * first_step).random_raw((strata.shape[1], 2)).T
     turned = numbers[1] + np.uint64(2**64 * rank // settings.num_replicas)
     # Under a budget it is the batches of few, long rows whose costs differ.
     by_cost = (
         per_step // 2
-        if (settings.strategy, settings.cost) == ("token_budget", "padded")
+        if settings.strategy == "token_budget" and settings.cost != "sum"
         else per_step
     )
     grid = np.empty_like(strata)

@@ -25,8 +25,8 @@ _DOCS = """
     oversize (`str`, *optional*, defaults to `"error"`): Or `"drop"` such rows, or run them
         `"alone"`.
     pad_to_multiple_of (`int`, *optional*, defaults to 1): What the collator rounds widths up to.
-    cost (`str`, *optional*, defaults to `"padded"`): A batch costs rows × longest row, or the
-        `"sum"` of its lengths.
+    cost (`str` or `Sequence[str]`, *optional*, defaults to `"padded"`): A batch costs rows ×
+        longest row, or the `"sum"` of its lengths. One value for all length columns, or one each.
     quadratic_length (`float`, *optional*): With q, a length L costs L + L²/q, for attention.
     weights (`Sequence[float]`, *optional*): Draw rows in proportion to these.
     num_samples (`int`, *optional*): Rows that an epoch draws. Unset: as many as there are.

@@ -48,7 +48,8 @@ def cost(lengths, batch, options):
         widths = np.ceil(widths / multiple) * multiple
     widths = widths * options.get("length_scales", 1)
     widths = widths + widths**2 / (options.get("quadratic_length") or math.inf)
-    return widths.sum() if options.get("cost") == "sum" else len(batch) * widths.max(axis=0).sum()
+    adds_up = np.array(options.get("cost", "padded")) == "sum"
+    return np.where(adds_up, widths, widths.max(axis=0, initial=0)).sum()
 
 
 def tokens(lengths, rows, options):
@@ -57,12 +58,13 @@ def tokens(lengths, rows, options):
 
 @st.composite
 def setups(draw, lengths):
+    by_column = [draw(st.sampled_from(["padded", "sum"])) for _ in range(lengths.shape[1])]
     options = {
         "num_replicas": draw(st.integers(1, 8)),
         "accumulation_steps": draw(st.integers(1, 5)),
         "seed": draw(st.integers(0, 3)),
         "shuffle": draw(st.sampled_from([True, True, False])),
-        "cost": draw(st.sampled_from(["padded", "padded", "sum"])),
+        "cost": draw(st.sampled_from(["padded", "padded", "sum", by_column, by_column])),
         "sort_window": draw(st.sampled_from([None, None, None, 1, 7, 64])),
         "pad_to_multiple_of": draw(st.sampled_from([1, 1, 8])),
         "quadratic_length": draw(st.sampled_from([None, None, 50])),
