@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..samplers.rng import borrowed
+from .sample import scratch_copy
 
 _ROWS = 8
 
@@ -15,7 +16,7 @@ _ROWS = 8
 def content_digest(dataset: Any) -> int | None:
     """Of the numbers and the text in a few rows. None if two looks at them differ."""
     rows = np.unique(np.linspace(0, len(dataset) - 1, _ROWS).astype(int)).tolist()
-    digests = set()
+    digests, dataset = set(), scratch_copy(dataset)
     for seed in (0, 1):
         with borrowed(seed):
             digests.add(tuple(_digest(dataset[row]) for row in rows))

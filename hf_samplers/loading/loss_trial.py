@@ -87,7 +87,7 @@ def try_loss(
     `asked` is `auto`, or a unit that the user has named.
     """
     trial = _Trial(loss, sample, world, label_key)
-    likely = likely_units(sample.part(range(len(sample.rows))), label_key)
+    likely = likely_units(sample.first_collated(range(len(sample.rows)), [0]), label_key)
     if asked == "tokens":
         likely = [unit for unit in likely if unit in ("tokens", SHIFTED)] or ["tokens"]
     elif asked != "auto":

@@ -1,25 +1,32 @@
 """A few of the user's rows, to try things on without anyone noticing."""
 
 import copy
+import random
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..lengths.sources import is_a
 from ..samplers.rng import borrowed
 from .units import lines_of, tensor_in
 
 SAMPLE_ROWS = 16
 _COPIED_UP_TO = 100_000  # items; anything larger is data, and no tally
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 def scratch_copy(original: Any) -> Any:
-    """A copy with lists, dicts and tensors of its own, for code that notes things in them."""
+    """A copy with lists, dicts, tensors and generators of its own. Its state may then change."""
     if not hasattr(original, "__dict__") or isinstance(original, torch.nn.Module):
+        return original
+    if is_a(original, "datasets", "Dataset"):
         return original
     twin = copy.copy(original)
     if twin is not original:  # as a function is
@@ -32,6 +39,8 @@ def scratch_copy(original: Any) -> Any:
 def _copied(value: Any, depth: int = 3) -> Any:
     if type(value) is torch.Tensor and value.numel() <= _COPIED_UP_TO:
         return value.detach().clone()
+    if isinstance(value, _GENERATORS):
+        return copy.deepcopy(value)
     if not depth or not isinstance(value, dict | list | set | deque) or len(value) > _COPIED_UP_TO:
         return value
     twin = copy.copy(value)
@@ -65,10 +74,20 @@ class Sample:
     rows: list[Any]
     collate: Callable[[list[Any]], Any]
 
-    def collated(self, numbers: Sequence[int], seed: int = 0) -> Any:
-        with borrowed(seed):
-            # Some collators take keys out of the rows that they are given.
-            return scratch_copy(self.collate)([copy.copy(self.rows[row]) for row in numbers])
+    def collated(self, numbers: Sequence[int]) -> Any:
+        with borrowed(0):
+            return scratch_copy(self.collate)(self._copies(numbers))
+
+    def _copies(self, numbers: Sequence[int]) -> list[Any]:
+        """Some collators take keys out of the rows that they are given."""
+        return [copy.copy(self.rows[row]) for row in numbers]
+
+    def first_collated(self, *choices: Sequence[int]) -> Any:
+        """None if the collator joins none of these, as one that doesn't pad."""
+        for numbers in choices:
+            with suppress(Exception):  # a broken collator still fails on the first real batch
+                return self.collated(numbers)
+        return None
 
     def part(self, numbers: Sequence[int]) -> Any:
         """A batch in which each row is as in every other, though the collator masks at random."""
@@ -78,8 +97,11 @@ class Sample:
 
     @cached_property
     def _drawn(self) -> Any:
-        first, second = (self.collated(range(len(self.rows)), seed) for seed in (0, 1))
+        collate = scratch_copy(self.collate)
+        first = second = None
+        with borrowed(0), suppress(Exception):
+            first, second = (collate(self._copies(range(len(self.rows)))) for _ in range(2))
         if not isinstance(first, Mapping) or lines_of(first) != len(self.rows):
             return None
-        pairs = zip(tree_leaves(dict(first)), tree_leaves(dict(second)), strict=False)
+        pairs = zip(tree_leaves(dict(first)), tree_leaves(dict(second or {})), strict=False)
         return None if all(a.equal(b) for a, b in pairs if torch.is_tensor(a)) else first

@@ -22,7 +22,7 @@ from ..samplers.rng import borrowed
 from .collating import Collator, on_global_generators
 from .digest import content_digest
 from .loader import StepLoader
-from .sample import SAMPLE_ROWS, Sample, select_lines
+from .sample import SAMPLE_ROWS, Sample, scratch_copy, select_lines
 from .shaping import Shaper, allow_compiling
 from .step import Batch, Step
 from .summary import Summary, summarise
@@ -187,7 +187,8 @@ class TableLoader(StepLoader[Position]):
         numbers = table.kept[np.linspace(0, len(table.kept) - 1, SAMPLE_ROWS).astype(int)]
         longest = table.kept[np.argmax(table.costs[table.kept])]
         with borrowed(0):
-            rows = fetch_rows(self.dataset, list(dict.fromkeys([int(longest), *numbers.tolist()])))
+            numbers = list(dict.fromkeys([int(longest), *numbers.tolist()]))
+            rows = fetch_rows(scratch_copy(self.dataset), numbers)
         return Sample(rows, on_global_generators(self.collate_fn))
 
     def state_at(self, position: Position) -> dict[str, Any]:

@@ -123,7 +123,8 @@ def choose(asked: str | bool | Path | None, output_dir: str) -> Path | None:
         raise ValueError(
             f"{'; '.join(passed_over)}. Resume from an earlier checkpoint, or from the beginning."
         )
-    raise ValueError(
-        f"No valid checkpoint found in {output_dir if asked is True else asked}. "
-        "Leave out resume_from_checkpoint to start from the beginning."
-    )
+    # In Trainer's own words, which scripts look for.
+    problem = f"Can't find a valid checkpoint at {asked}"
+    if asked is True:
+        problem = f"No valid checkpoint found in output directory ({output_dir})"
+    raise ValueError(f"{problem}. Leave out resume_from_checkpoint to start from the beginning.")

@@ -17,6 +17,7 @@ from ..loading.loader import StepLoader
 from ..loading.loss_trial import LossRule
 from ..loading.outputs import in_row_order, row_count
 from ..samplers.rng import borrowed
+from .hooks import overrides
 from .predictions import by_row, in_chunks
 from .standins import BatchAccelerator, standing_in
 from .trial import has_labels, items_in
@@ -110,14 +111,22 @@ class Evaluator:
     def _joined(self, loop: Callable[[], EvalLoopOutput]) -> EvalLoopOutput:
         trainer, world, losses = self._trainer, self._loader.world, []
         step, compute = trainer.prediction_step, trainer.compute_metrics
+        has_own_loop = overrides(trainer, "evaluation_loop")
 
         def predict(*args: Any, **kwargs: Any) -> Any:
-            result, _, logits, labels = self._step(step, *args, **kwargs)
-            latest = self._note(world.gather(result))
+            result, loss, logits, labels = self._step(step, *args, **kwargs)
+            lines = world.gather_numbers(len(result.ids), result.loss or 0, result.count)
+            latest = self._note(
+                [
+                    _Result(np.arange(rows), None if loss is None else mean, count)
+                    for rows, mean, count in lines.tolist()
+                ]
+            )
             self._results += latest
-            if "loss" in self._args.include_for_metrics and result.loss is not None:
+            if "loss" in self._args.include_for_metrics and loss is not None:
                 losses.append(np.array([r.loss for r in latest for _ in r.ids], np.float32))
-            return None, logits, labels
+            # Trainer's mean is replaced afterwards, but a parent's loop may read it before that.
+            return loss if has_own_loop else None, logits, labels
 
         def gather(outputs: Any) -> Any:
             with self._uneven() as accelerator:

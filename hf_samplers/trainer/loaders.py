@@ -85,7 +85,7 @@ class LoaderFactory:
             settings = replace(settings, batch_size=batch_size, max_batch_size=None, seed=seed)
         loader = self._build(dataset, settings, training=True)
         if self._saved and self._saved[-1].stock_tail and strategy_of(args) is None:
-            loader.deal(self._saved[-1].cost if loader.world.size > 1 else None)
+            loader.deal(str(self._saved[-1].cost) if loader.world.size > 1 else None)
         if (wanted := option(args, "tokens_per_step")) is not None:
             _meet_tokens_per_step(loader, wanted)
         loader.steps_per_epoch  # noqa: B018 - raises now if no step can be planned

@@ -60,6 +60,8 @@ class MemoryGuard:
         if not is_out_of_memory(error) or not (feed.in_passes or args.auto_find_batch_size):
             raise error
         if not feed.in_passes:
+            if feed.run.loader.settings.strategy == "random":
+                raise error  # for Trainer's own retry, as without us
             raise _NoRetryError(
                 "Memory ran out in an evaluation, a save or the optimizer, where "
                 "auto_find_batch_size can't help. For an evaluation, set a lower "

@@ -67,6 +67,10 @@ class Meter:
     def end_step(self) -> None:
         self._totals += (*self._step, 1, time.perf_counter() - self._started)
 
+    def mean_loss(self, trainers: float) -> float:
+        """The run's, from Trainer's own."""
+        return self.for_log({"train_loss": trainers}).get("train_loss", trainers)
+
     def for_log(self, logs: dict[str, float]) -> dict[str, float]:
         """What to add to Trainer's `logs`: figures since the last one, or at the end the run's."""
         if "loss" not in logs:

@@ -19,19 +19,19 @@ def compare_with_stock(args: Any, loader: StepLoader[Any], steps: int) -> tuple[
         return None, False
     line = (
         f"The budget makes {ours:,} steps per epoch, where the stock Trainer takes {stock:,} at "
-        f"batch size {size}: a step has {stock / ours:.2g} times the rows. Of this run's {steps:,} "
-        "steps, "
+        f"batch size {size}: a step has {stock / ours:.2f} times the rows. "
     )
     warmup = args.get_warmup_steps(steps)
-    line += f"the warm-up takes {min(warmup, steps):,} (warmup_steps={args.warmup_steps:g})"
+    line += f"Of this run's {steps:,} steps, the warm-up takes {min(warmup, steps):,}"
     never_saves = False
     if args.save_strategy == "steps":
         every = math.ceil(args.save_steps * steps) if args.save_steps < 1 else args.save_steps
         saves = int((steps - 1) // every)
         line += f", and save_steps={args.save_steps:g} saves {saves} times before the end"
         never_saves = steps <= every < stock / ours * steps
-    remedy = " Give both as fractions of the run, such as 0.1, and they follow its length."
-    return f"{line}.{remedy}", args.max_steps <= 0 and (never_saves or 2 * warmup > steps > 1)
+    is_off = args.max_steps <= 0 and (never_saves or 2 * warmup > steps > 1)
+    remedy = " Give warmup_steps and save_steps as fractions of the run, such as 0.1." * is_off
+    return f"{line}.{remedy}", is_off
 
 
 def correct_model_card(path: Path, args: Any, budget: float, rows_per_step: float | None) -> None:

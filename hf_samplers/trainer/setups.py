@@ -74,7 +74,7 @@ def check_evaluation_sets(trainer: Any, world: World) -> None:
 
 def warn_if_search_is_idle(args: Any, trial: Any, batch_size_before: int) -> None:
     searched = "per_device_train_batch_size" in (getattr(trial, "params", trial) or ())
-    changed = args.per_device_train_batch_size != batch_size_before
+    changed = args.train_batch_size != batch_size_before
     budgeted = option(args, "batching_strategy") in (None, "token_budget")
     if (searched or changed) and budgeted and option(args, "max_tokens_per_batch"):
         warnings.warn(

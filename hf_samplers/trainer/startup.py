@@ -32,6 +32,7 @@ class Startup:
     def __init__(self, trainer: Any, findings: Findings, may_deal: bool) -> None:
         self._trainer, self._findings, self._may_deal = trainer, findings, may_deal
         self._own_step, self._has_layout = overrides(trainer, "training_step"), False
+        self._own_count = any(overrides(trainer, name) for name in _COUNTING)
         self.skipper: Skipper | None = None
         self.weighter: LossWeighter | None = None
 
@@ -58,7 +59,7 @@ class Startup:
         rule = LossRule("rows")
         if needs_rule:
             rule = findings.rule or findings.find_rule(self._trainer.model_wrapped, sample)
-        if any(overrides(self._trainer, name) for name in _COUNTING):
+        if self._own_count:
             rule = replace(rule, recounts=False)  # the count is the user's own
         self.skip_padding(sample)
         keeps_batches = settings.strategy == "random" or settings.stock_tail

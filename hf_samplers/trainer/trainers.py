@@ -9,6 +9,7 @@ from accelerate.utils import release_memory
 from datasets import Dataset
 from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+from transformers.trainer_utils import TrainOutput
 
 from ..lengths.rows import RowLength
 from ..loading.loader import StepLoader
@@ -117,17 +118,19 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
 
     # Training
 
-    def train(
-        self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         check_launch(self.accelerator)
         self._saved = Saved.chosen(resume_from_checkpoint, self.args)
         self._loaders.inherit(self._saved.settings)
-        size = self.args.per_device_train_batch_size
+        trial, size = kwargs.get("trial", next(iter(args), None)), self.args.train_batch_size
         self._before_loading = partial(setups.warn_if_search_is_idle, self.args, trial, size)
         try:
-            output = super().train(self._saved.path, trial, *args, **kwargs)
-            return output and output._replace(training_loss=output.metrics["train_loss"])
+            output = super().train(self._saved.path, *args, **kwargs)
+            if self._feed is not None and isinstance(output, TrainOutput):
+                return output._replace(
+                    training_loss=self._feed.meter.mean_loss(output.training_loss)
+                )
+            return output
         finally:
             self.is_in_train, self._before_loading, self._saved = False, None, Saved()
             self._end_run()

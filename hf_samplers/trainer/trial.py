@@ -159,12 +159,10 @@ class Findings:
         batch = source
         if isinstance(source, Sample):
             rows = max(2, min(_PROBE_ROWS, trainer.args.per_device_train_batch_size))
-            try:
-                batch = source.collated([row % len(source.rows) for row in range(rows)])
-            except Exception:  # it may have dropped all of so few rows
-                batch = source.collated(range(len(source.rows)))
+            few = [row % len(source.rows) for row in range(rows)]
+            batch = source.first_collated(few, range(len(source.rows)))  # it may drop all of few
         if not isinstance(batch, Mapping):
-            self.verdict = Verdict.off("A batch is no dict.")
+            self.verdict = Verdict.off("The collator makes no dict of the trial's rows.")
             return self.verdict
         has_loss = trainer.is_in_train or has_labels(trainer, batch)
         if self.verdict is None or has_loss:
