@@ -11,9 +11,10 @@ in rows that all have the mean length.
 
 import argparse
 import copy
-import statistics
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from datasets import Dataset, load_dataset
@@ -28,6 +29,7 @@ from transformers import (
     LlamaForCausalLM,
     PrinterCallback,
     Trainer,
+    TrainerCallback,
     TrainingArguments,
 )
 
@@ -73,44 +75,72 @@ def evened(data: Dataset) -> tuple[Dataset, float]:
     return Dataset.from_dict(columns), size * len(data) / total
 
 
-def train(kind: type, model, data: Dataset, collator, batch_size: int) -> tuple:
-    model, on_gpu = copy.deepcopy(model), torch.cuda.is_available()
-    with tempfile.TemporaryDirectory() as folder:
+class Turns(TrainerCallback):
+    """Times one of several runs that take their steps in turn, so a slow spell hits all alike."""
+
+    def __init__(self, lock: threading.Lock, barrier: threading.Barrier):
+        self.lock, self.barrier, self.seconds = lock, barrier, 0.0
+        self.clock = time.perf_counter if torch.cuda.is_available() else time.process_time
+
+    def start(self) -> None:
+        self.lock.acquire()
+        self.seconds -= self.clock()
+
+    def stop(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.seconds += self.clock()
+        self.lock.release()
+
+    def on_step_end(self, *_, **__) -> None:
+        self.stop()
+        try:
+            self.barrier.wait()
+        finally:
+            self.start()
+
+    def run(self, trainer: Trainer) -> tuple:
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(self)
+        self.start()
+        try:
+            trainer.train()
+        except Exception:
+            self.barrier.abort()
+            raise
+        finally:
+            self.stop()
+        return self.seconds, parameters_to_vector(trainer.model.parameters()).detach().cpu()
+
+
+def train(cases: list[tuple], model, collator, batch_size: int) -> list[tuple]:
+    """The seconds and the final weights for each pair of a trainer's class and its data."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(cases)) as pool:
         args = TrainingArguments(
             folder,
             per_device_train_batch_size=batch_size,
             num_train_epochs=1,
             save_strategy="no",
             disable_tqdm=True,
-            dataloader_pin_memory=on_gpu,
+            dataloader_pin_memory=torch.cuda.is_available(),
         )
-        trainer = kind(model=model, args=args, train_dataset=data, data_collator=collator)
-        trainer.remove_callback(PrinterCallback)
-        clock = time.perf_counter if on_gpu else time.process_time
-        start = clock()
-        trainer.train()
-        return clock() - start, parameters_to_vector(model.cpu().parameters()).detach().double()
+        trainers = [kind(copy.deepcopy(model), args, collator, data) for kind, data in cases]
+        lock, barrier = threading.Lock(), threading.Barrier(len(cases))
+        return list(pool.map(lambda trainer: Turns(lock, barrier).run(trainer), trainers))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["llama", "minilm"])
     parser.add_argument("data")
-    parser.add_argument("--repeats", type=int, default=3, help="the median time is given")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, data, *rest = {"llama": llama, "minilm": minilm}[options.model](options.data)
     even, share = evened(data)
     cases = [(Trainer, data), (SortishTrainer, data), (Trainer, even), (SortishTrainer, even)]
-    train(SortishTrainer, model, data.take(rest[1]), *rest)  # The first run pays for imports.
-    runs = [
-        [train(kind, model, rows, *rest) for kind, rows in cases] for _ in range(options.repeats)
-    ]
-    stock, ours, floor, equal = (
-        statistics.median(seconds for seconds, _ in case) for case in zip(*runs, strict=True)
-    )
-    (_, stock_weights), (_, our_weights) = runs[0][:2]
+    train([(SortishTrainer, data.take(rest[1]))], model, *rest)  # The first run pays for imports.
+    (stock, stock_weights), (ours, our_weights), (floor, _), (equal, _) = train(cases, model, *rest)
     update = stock_weights - parameters_to_vector(model.parameters()).detach()
     figures = {
         "stock s": f"{stock:.1f}",
