@@ -133,6 +133,19 @@ def test_a_masking_collator_draws_the_stock_masks_also_after_a_resume(seed, tmp_
     assert (m.weights_of(trainer.model) == whole).all()
 
 
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_a_collator_that_cannot_pad_trains_and_evaluates_as_in_the_stock_trainer(
+    accumulation, tmp_path
+):
+    sizes = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "max_steps": 3}
+    sizes |= {"collator": tf.default_data_collator, "gradient_accumulation_steps": accumulation}
+    stock, ours = (run(kind, tmp_path, **sizes) for kind in (tf.Trainer, SortishTrainer))
+    assert_same(ours[0], stock[0])
+    expected, found = (own[2].evaluate(TEXT.take(1))["eval_loss"] for own in (stock, ours))
+    assert found == pytest.approx(expected, rel=1e-4)
+    assert np.isfinite(ours[2].evaluate(TEXT.take(5))["eval_loss"])
+
+
 def test_the_trial_leaves_dropouts_stream_where_it_was(tmp_path):
     options = {
         "model": partial(m.gpt2, 0.3),
