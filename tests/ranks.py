@@ -38,6 +38,10 @@ def _run(function, args, rank, size, port, folder):
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
     if outcome[0] == "returned" and dist.is_initialized():
         dist.barrier()
+    # Leaving at once could cut off a rank that is still reading the last exchange.
+    deadline = time.monotonic() + 5
+    while len(os.listdir(folder)) < size and time.monotonic() < deadline:
+        time.sleep(0.01)
     for worker in multiprocessing.active_children():
         worker.kill()
     os._exit(0)

@@ -58,9 +58,9 @@ def select_lines(inputs: Mapping[str, Any], lines: Sequence[int]) -> dict[str, A
         elif isinstance(value, list) and len(value) == count:
             chosen[name] = [value[line] for line in lines]
     mask = tensor_in(chosen, "attention_mask")
-    if mask is None or mask.ndim != 2 or not mask.any():
+    if mask is None or mask.ndim != 2:
         return chosen
-    width = int(mask.any(dim=0).nonzero().max()) + 1
+    width = int(mask.any(dim=0).nonzero().max()) + 1 if mask.any() else 1
     for name, value in chosen.items():
         if torch.is_tensor(value) and value.shape[:2] == mask.shape:
             chosen[name] = value[:, :width].contiguous()
@@ -88,6 +88,11 @@ class Sample:
             with suppress(Exception):  # a broken collator still fails on the first real batch
                 return self.collated(numbers)
         return None
+
+    def is_even(self) -> bool:
+        """Whether a whole sample makes a batch without padding."""
+        mask = tensor_in(self.first_collated(range(len(self.rows))), "attention_mask")
+        return len(self.rows) >= SAMPLE_ROWS and mask is not None and bool(mask.all())
 
     def part(self, numbers: Sequence[int]) -> Any:
         """A batch in which each row is as in every other, though the collator masks at random."""

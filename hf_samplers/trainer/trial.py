@@ -158,6 +158,10 @@ class Findings:
             return self.verdict
         batch = source
         if isinstance(source, Sample):
+            is_even = asked == "auto" and not chooses_rows(trainer.args) and source.is_even()
+            if all(self._world.gather(is_even)):
+                self.verdict = Verdict.off("Rows from all over the data have no padding.")
+                return self.verdict
             rows = max(2, min(_PROBE_ROWS, trainer.args.per_device_train_batch_size))
             few = [row % len(source.rows) for row in range(rows)]
             batch = source.first_collated(few, range(len(source.rows)))  # it may drop all of few

@@ -146,6 +146,14 @@ def test_a_collator_that_cannot_pad_trains_and_evaluates_as_in_the_stock_trainer
     assert np.isfinite(ours[2].evaluate(TEXT.take(5))["eval_loss"])
 
 
+def test_rows_of_one_length_cost_no_trial(tmp_path):
+    ids, passes = m.tokens([9] * 18), []
+    data, model = Dataset.from_dict({"input_ids": ids, "labels": ids}), m.llama()
+    model.register_forward_pre_hook(lambda *_: passes.append(1))
+    run(SortishTrainer, tmp_path, lambda: model, data)
+    assert len(passes) == 3
+
+
 def test_the_trial_leaves_dropouts_stream_where_it_was(tmp_path):
     options = {
         "model": partial(m.gpt2, 0.3),
