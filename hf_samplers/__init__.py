@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .bulk import map_in_batches
     from .compat.distributed import (
         DistributedProxySampler,
         DistributedSortishSampler,
@@ -51,6 +52,7 @@ __all__ = [
     "get_data_loader",
     "loss_weights",
     "make_report",
+    "map_in_batches",
     "prepare_loader",
     "read_lengths",
     "skip_padding",
@@ -62,6 +64,7 @@ _MODULES = {
     "prepare_loader": ".loading.prepare",
     "skip_padding": ".padding",
     "make_report": ".report.summary",
+    "map_in_batches": ".bulk",
     "BalancedBatchSampler": ".samplers.batch",
     "SortishBatchSampler": ".samplers.batch",
     "TokenBudgetBatchSampler": ".samplers.batch",

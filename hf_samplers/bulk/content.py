@@ -1,0 +1,100 @@
+"""Digests of the rows themselves, so that data that is loaded or tokenised anew is the same data.
+
+Fingerprints won't do: they describe how data was made, and may differ from process to process.
+"""
+
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from datasets.fingerprint import Hasher
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from ..lengths.fetching import fetch
+from ..lengths.sources import is_a, is_plain_table
+from .masks import to_numpy
+
+_CHUNK_ROWS = 256
+_SPOT_ROWS = 16
+
+
+class _Values(pickle.Pickler):
+    """Writes equal values alike, wherever they lie in memory."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor | np.ndarray):
+            array = to_numpy(value)
+            data = array.tolist() if array.dtype == object else array.tobytes()
+            return tuple, ((array.dtype.str, array.shape, data),)
+        return (dict, (dict(value),)) if isinstance(value, Mapping) else NotImplemented
+
+
+def digest(value: Any) -> int:
+    hasher = Hasher()
+    pickler = _Values(SimpleNamespace(write=hasher.m.update), protocol=5)
+    pickler.fast = True  # or it would note which strings are one object
+    pickler.dump(value)
+    return hasher.m.intdigest()
+
+
+def _digest_of_fetched(rows: Iterable[Any]) -> Any:
+    return digest(list(map(digest, rows)))
+
+
+@dataclass(frozen=True)
+class Content:
+    source: Any
+
+    @classmethod
+    def of(cls, dataset: Any) -> "Content | None":
+        """None if the rows can't be told again: they hold a handle, or differ each time."""
+        if is_plain_table(dataset):
+            shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+            return cls(dataset.with_format("arrow", columns=shown))
+        content = cls(dataset)
+        try:
+            if content.spots() == content.spots():
+                return content
+        except (pickle.PicklingError, TypeError, AttributeError, ValueError):
+            pass
+        return cls(dataset.with_format("arrow")) if is_a(dataset, "datasets", "Dataset") else None
+
+    def spots(self) -> int:
+        """Of a few rows from the first to the last."""
+        return self._of(np.unique(np.linspace(0, len(self.source) - 1, _SPOT_ROWS).astype(int)))
+
+    def share(self, rank: int, ranks: int, workers: int) -> int:
+        """Of one rank's share of the rows. The sum over the ranks is the same for any number."""
+        chunks: Any = DataLoader(
+            range(rank * _CHUNK_ROWS, len(self.source), ranks * _CHUNK_ROWS),  # type: ignore[arg-type]
+            batch_size=None,
+            collate_fn=self._chunk,
+            num_workers=workers,
+            generator=torch.Generator(),  # or it would draw from the global one
+        )
+        return sum(tqdm(chunks, "Checking the rows", leave=False, delay=5, disable=rank > 0))
+
+    def _chunk(self, start: Any) -> int:
+        return digest((start, self._of(range(start, min(start + _CHUNK_ROWS, len(self.source))))))
+
+    def _of(self, rows: Any) -> int:
+        if type(self.source) in (list, tuple):
+            return digest(list(map(self.source.__getitem__, rows)))
+        if not is_plain_table(self.source):
+            return fetch(self.source, _digest_of_fetched, rows)  # type: ignore[return-value]
+        table = self.source[rows]
+        # Taking the rows lays them out afresh, whatever chunks and offsets they came from.
+        table = table.select(sorted(table.column_names)).take(np.arange(len(table)))
+        hasher = Hasher()
+        hasher.m.update(
+            str(list(zip(table.column_names, table.schema.types, strict=True))).encode()
+        )
+        for batch in table.to_batches():
+            hasher.m.update(pa.py_buffer(batch.serialize()))
+        return hasher.m.intdigest()
