@@ -11,8 +11,8 @@ from .settings import Settings
 from .table import CostTable
 
 TOLERANCE = 0.01  # between a source's share of an epoch's tokens and the one that was asked for
-_TRIES = 50  # before training: shares that fewer draws than one in so many meet are refused
-_TRIES_IN_AN_EPOCH = 500
+_TRIES = 300  # before training: shares that none of so many draws meets are refused
+_TRIES_IN_AN_EPOCH = 3000  # and then it takes the draw that was found before training
 
 
 @dataclass(frozen=True, eq=False)
