@@ -37,7 +37,7 @@ class Fetcher:
         loader: Any = DataLoader(
             share,  # type: ignore[arg-type]
             batch_size=None,
-            collate_fn=self.fetch,
+            collate_fn=self.fetch,  # type: ignore[arg-type]
             num_workers=workers,
             generator=torch.Generator(),  # or it would draw from the global one
         )

@@ -30,16 +30,23 @@ def pad_with_zeros(rows: list[Any]) -> dict[str, torch.Tensor]:
         raise TypeError(f"The rows are {type(rows[0]).__name__}s, not dicts. Pass a collate_fn.")
     batch = {}
     for name in filter(lambda name: holds_numbers(rows[0][name]), rows[0]):
-        values = [torch.as_tensor(row[name]) for row in rows]
-        if not values[0].ndim:
-            batch[name] = torch.stack(values)
-            continue
-        dtype = max(values, key=len).dtype  # an empty list would count as floats
-        values = [value.to(dtype) for value in values]
-        batch[name] = pad_sequence(values, True, IGNORED if name == "labels" else 0)
-        if name == TOKENS and MASK not in rows[0]:
-            batch[MASK] = pad_sequence(list(map(torch.ones_like, values)), True)
+        try:
+            batch[name] = _padded([row[name] for row in rows], IGNORED if name == "labels" else 0)
+        except (TypeError, ValueError, RuntimeError):
+            if name in _MODEL_INPUTS:  # other columns may well have gaps, or be ragged
+                raise
+    if TOKENS in batch and MASK not in batch:
+        lengths = torch.tensor([len(row[TOKENS]) for row in rows])
+        batch[MASK] = (torch.arange(batch[TOKENS].shape[1]) < lengths[:, None]).long()
     return batch
+
+
+def _padded(entries: list[Any], padding: int) -> torch.Tensor:
+    values = list(map(torch.as_tensor, entries))
+    if not values[0].ndim:
+        return torch.stack(values)
+    dtype = max(values, key=len).dtype  # an empty list would count as floats
+    return pad_sequence([value.to(dtype) for value in values], True, padding)
 
 
 class Narrowing:

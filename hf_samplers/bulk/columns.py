@@ -1,6 +1,6 @@
 """What the function returned for a batch → Arrow arrays with one entry per row."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ def plain_lists(array: np.ndarray) -> pa.Array:
 def _column(name: str, value: Any, rows: int) -> pa.Array:
     # A model's tuple has an entry for each layer, and there may be as many layers as rows.
     of_layers = isinstance(value, tuple) and any(map(torch.is_tensor, value))
-    if of_layers or isinstance(value, str | bytes | Mapping | set) or not isinstance(value, Sized):
+    if of_layers or isinstance(value, str | bytes | Mapping | set) or not hasattr(value, "__len__"):
         raise TypeError(
             f"The output {name!r} is a {type(value).__name__}. Return a tensor, an array or a "
             "list with one entry per row."

@@ -63,7 +63,7 @@ def find_masks(batch: Any, rows: list[Any], columns: list[str]) -> Masks:
 
 
 def _column(rows: list[Any], name: str) -> list[Any] | None:
-    first = _named(rows[0]).get(name)
+    first: Any = _named(rows[0]).get(name)
     if holds_numbers(first) and (isinstance(first, list | tuple) or np.ndim(first)):
         return [_named(row)[name] for row in rows]
     return None
