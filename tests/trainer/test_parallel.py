@@ -1,7 +1,6 @@
 """Sharded models, and ranks that share their batches."""
 
 import os
-import sys
 
 import numpy as np
 import pytest
@@ -101,7 +100,9 @@ ZERO = {"zero_optimization": {"stage": 2}, "zero_allow_untested_optimizer": True
 
 def _zero_on_cpus(folder):
     os.environ["DS_ACCELERATOR"] = "cpu"
-    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # for ninja
+    import deepspeed.ops
+
+    deepspeed.ops.__compatible_ops__ = {}  # gloo will do, and needs no compiler
     return _loss_after_one_step(folder, m.llama(), deepspeed=ZERO)
 
 
