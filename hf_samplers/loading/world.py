@@ -64,9 +64,8 @@ class World:
 
         def pack(tensor: torch.Tensor) -> _Packed:
             start = sum(map(len, pieces))
-            pieces.append(
-                tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8)
-            )
+            flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])
+            pieces.append(flat.view(torch.uint8))
             return _Packed(start, start + len(pieces[-1]), tensor.shape, tensor.dtype)
 
         packed = tree_map_only(torch.Tensor, pack, nest)

@@ -72,8 +72,9 @@ class Evaluator:
         return float(np.average(losses[used], weights=counts[used])) if used.any() else float("nan")
 
     @contextmanager
-    def _uneven(self) -> Iterator[BatchAccelerator]:
-        accelerator = BatchAccelerator(self._trainer.accelerator, self._loader.batch.is_filler)
+    def _uneven(self, is_even: bool = False) -> Iterator[BatchAccelerator]:
+        is_filler = self._loader.batch.is_filler
+        accelerator = BatchAccelerator(self._trainer.accelerator, is_filler, is_even=is_even)
         with standing_in(self._trainer, accelerator=accelerator):
             yield accelerator
 
@@ -111,15 +112,19 @@ class Evaluator:
     def _joined(self, loop: Callable[[], EvalLoopOutput]) -> EvalLoopOutput:
         trainer, world, losses = self._trainer, self._loader.world, []
         step, compute = trainer.prediction_step, trainer.compute_metrics
-        has_own_loop = overrides(trainer, "evaluation_loop")
+        has_own_loop, is_even = overrides(trainer, "evaluation_loop"), False
 
         def predict(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_even
             result, loss, logits, labels = self._step(step, *args, **kwargs)
-            lines = world.gather_numbers(len(result.ids), result.loss or 0, result.count)
+            size = row_count((logits, labels)) or 0
+            lines = world.gather_numbers(len(result.ids), result.loss or 0, result.count, size)
+            is_even = bool(lines[:, [0, 3]].all() and (lines[:, 3] == size).all())
+            is_even &= trainer.preprocess_logits_for_metrics is None  # it may keep any rows
             latest = self._note(
                 [
                     _Result(np.arange(rows), None if loss is None else mean, count)
-                    for rows, mean, count in lines.tolist()
+                    for rows, mean, count, _ in lines.tolist()
                 ]
             )
             self._results += latest
@@ -129,7 +134,7 @@ class Evaluator:
             return loss if has_own_loop else None, logits, labels
 
         def gather(outputs: Any) -> Any:
-            with self._uneven() as accelerator:
+            with self._uneven(is_even) as accelerator:
                 return accelerator.gather_for_metrics(outputs, self._args.eval_use_gather_object)
 
         def compute_metrics(prediction: EvalPrediction, **kwargs: Any) -> Any:

@@ -31,9 +31,12 @@ class BatchAccelerator:
     Here the rows are simply joined, and a filler's are left out. Backward passes are weighted.
     """
 
-    def __init__(self, accelerator: Accelerator, is_filler: bool, factor: float = 1) -> None:
+    def __init__(
+        self, accelerator: Accelerator, is_filler: bool, factor: float = 1, is_even: bool = False
+    ) -> None:
+        """`is_even` says that all ranks hold real batches of one size, which saves an exchange."""
         self._accelerator, self._is_filler, self._factor = accelerator, is_filler, factor
-        self._is_weighted = self._has_run = False
+        self._is_even, self._is_weighted, self._has_run = is_even, False, False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)
@@ -81,8 +84,8 @@ class BatchAccelerator:
 
     def _gather(self, tensor: torch.Tensor) -> Any:
         accelerator = self._accelerator
-        if tensor.ndim == 0:
-            return accelerator.gather(tensor)
+        if tensor.ndim == 0 or self._is_even:
+            return accelerator.gather(tensor.detach().contiguous())
         ours = torch.tensor([[len(tensor), self._is_filler]], device=tensor.device)
         sizes, fillers = accelerator.gather(ours).T
         if not fillers.any() and (sizes == len(tensor)).all():
