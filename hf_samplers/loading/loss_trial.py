@@ -103,6 +103,7 @@ def try_loss(
         try:
             rule = trial.judge(rule, likely + ["sum"] * (asked == "auto"))
         except _Undecided as error:
+            rule = replace(rule, unit=trial.own or rule.unit, recounts=trial.own is not None)
             rule = replace(rule, uses_count=trial.uses_count, reason=str(error))
     if rule.is_exact and any(isinstance(module, _BatchNorm) for module in model.modules()):
         return replace(rule, sees_padding=True, reason="the model normalises over its batch")
@@ -118,6 +119,7 @@ class _Trial:
         self._loss, self._sample, self._world, self._label_key = loss, sample, world, label_key
         self._known: dict[tuple[tuple[int, ...], Items], float] = {}
         self.watch, self.uses_count = _Watch(), False
+        self.own: str | None = None
 
     def judge(self, rule: LossRule, units: list[str]) -> LossRule:
         wide, others = self._pick(units[0])
@@ -128,7 +130,7 @@ class _Trial:
             return replace(rule, splits=False, reason="it is a class-weighted mean")
         if not self.uses_count and not math.isclose(halved, alone, rel_tol=1e-4):
             return replace(rule, splits=False, reason="its terms have different denominators")
-        own = self._own_unit(wide, units) if self.uses_count else None
+        self.own = own = self._own_unit(wide, units) if self.uses_count else None
         if unit := self._fitting(units, [wide], others):
             return replace(rule, unit=own or unit, splits=True, recounts=own is not None)
         # With the wide row in both parts, every row is padded as it is in the whole.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..samplers.stream_reader import ReaderPosition
 from ..samplers.stream_source import from_datasets, shard_count, shuffle_seeds
 from .collating import on_global_generators
 from .loader import StepLoader
-from .sample import Sample
+from .sample import SAMPLE_ROWS, Sample
 from .step import Batch, Step
 from .stream_worker import CollatedStep, StepReader
 from .summary import Summary, describe_layout
@@ -166,8 +167,9 @@ class StreamLoader(StepLoader[StreamPosition]):
                 spare: Any = own.notes.filler if own and world.rank == live[0] else None
                 row, lengths = world.gather(spare)[live[0]]
             if self._sample is None:
-                rows: Any = own.notes.sample if own and world.rank == live[0] else None
-                self._sample = Sample(world.gather(rows)[live[0]], collate)
+                gives = own is not None and world.rank in live[:SAMPLE_ROWS]
+                parts = world.gather(own.notes.sample if own and gives else [])
+                self._sample = Sample(list(chain(*parts))[:SAMPLE_ROWS], collate)
             size = position.accumulation - position.taken % position.accumulation
             places = [position.after(batches + 1, news) for batches in range(size)]
             if own is None:

@@ -128,11 +128,17 @@ class _Trial:
                 values.extend(_real(one, packings) for one in leaves if isinstance(one, Tensor))
 
         dispatcher.attach(self)
+        objection = exhausted = None
         try:
             objection = failure(run)
+        except torch.OutOfMemoryError as error:
+            exhausted = str(error) or "Out of memory."
         finally:
             dispatcher.detach()
             reshard(self.model)
+        # Memory must not decide the verdict, and a rank that raised alone would hang the others.
+        for message in filter(None, self.gather(exhausted)):
+            raise torch.OutOfMemoryError(message)
         self._agree(objection and f"the trial of the loss stopped because {objection}")
         return values, steady.tolerance
 

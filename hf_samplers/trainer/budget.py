@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -47,7 +47,8 @@ def find_budget(trainer: Any, loader: TableLoader) -> float:
     least = longest_cost(table)
     most = min(max(_MOST, _MOST_LONGEST_ROWS * least), least * len(table))
     findings = Findings(trainer, world)
-    findings.find_layout(trainer.model, loader.sample())
+    with suppress(torch.OutOfMemoryError):  # the search then says what fits
+        findings.find_layout(trainer.model, loader.sample())
     probe, skipper = _Probe(trainer, loader), findings.skipper()
     try:
         found = world.agree(lambda: probe.search(least, most), lambda _: {})

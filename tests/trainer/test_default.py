@@ -188,10 +188,10 @@ def test_two_ranks_end_with_the_stock_weights(name, tmp_path):
 
 
 class Killed(m.RecordingTrainer):
-    def training_step(self, *args):
+    def compute_loss(self, *args, **kwargs):
         if self.state.global_step == 3:
             os.kill(os.getpid(), signal.SIGKILL)
-        return super().training_step(*args)
+        return super().compute_loss(*args, **kwargs)
 
 
 def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks_with_the_same_steps(tmp_path):

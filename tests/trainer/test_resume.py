@@ -219,7 +219,7 @@ def test_a_stock_order_that_cannot_be_rebuilt_says_so(strategy, rows, why, tmp_p
 class Terminated(m.RecordingTrainer):
     """Rank 1 alone gets SIGTERM, in the middle of a step."""
 
-    def training_step(self, *args, **kwargs):
+    def compute_loss(self, *args, **kwargs):
         if (self.state.global_step, self.substep, self.args.process_index) == (2, 1, 1):
             (manager,) = [
                 c.jit_manager for c in self.callback_handler.callbacks if hasattr(c, "jit_manager")
@@ -228,7 +228,7 @@ class Terminated(m.RecordingTrainer):
             os.kill(os.getpid(), signal.SIGTERM)
             while not manager.is_checkpoint_requested:
                 time.sleep(0.01)
-        return super().training_step(*args, **kwargs)
+        return super().compute_loss(*args, **kwargs)
 
 
 def test_the_checkpoint_on_sigterm_resumes_exactly(tmp_path):
