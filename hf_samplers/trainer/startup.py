@@ -78,6 +78,13 @@ class Startup:
             tell(self._trainer, f"The stock scaling of the loss stays, because {rule.reason}.")
         # Under context parallelism a rank sees part of each row, so it has no batch mean.
         weighs = weighs and asked != "none" and self._trainer.get_cp_size() == 1
+        may_differ = weighs and (rule.recounts or not rule.uses_count) and rule.unit != "sum"
+        if may_differ and keeps_batches and loader.settings.batches_per_step > 1:
+            tell(
+                self._trainer,
+                f"Batches are weighted by their {rule.unit}, which gives one big batch's gradient. "
+                'The stock Trainer may scale this loss otherwise; loss_unit="none" keeps its way.',
+            )
         self.weighter = LossWeighter(loader.world, rule, weighs, self._own_step)
         loader.shapes.skips_padding = bool(self.skipper and self.skipper.verdict.through_head)
 

@@ -146,6 +146,14 @@ def test_a_collator_that_cannot_pad_trains_and_evaluates_as_in_the_stock_trainer
     assert np.isfinite(ours[2].evaluate(TEXT.take(5))["eval_loss"])
 
 
+def test_a_scaling_other_than_the_stock_one_is_announced_and_can_be_declined(tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "hf_samplers"):
+        compared(tmp_path, m.bert, CLASSES, loss_unit="none", **TWICE)
+        assert "Batches are weighted" not in caplog.text
+        run(SortishTrainer, tmp_path, m.bert, CLASSES, **TWICE)
+    assert "Batches are weighted by their rows" in caplog.text
+
+
 def test_rows_of_one_length_cost_no_trial(tmp_path):
     ids, passes = m.tokens([9] * 18), []
     data, model = Dataset.from_dict({"input_ids": ids, "labels": ids}), m.llama()
