@@ -3,7 +3,8 @@
     python benchmarks/classification.py banking77.jsonl.gz
 
 The file has `text`, `label` and `split` (train or test). SortishTrainer gets the arguments that
-the report suggests for the same batch size, and both predict with the same largest batch.
+the report suggests for the same batch size, with its padding left in, so that the budget alone is
+measured. Both predict with the same largest batch.
 """
 
 import argparse
@@ -33,7 +34,7 @@ def run(kind: type, seed: int, name: str, tokenizer, train, test, epochs: float)
     if kind is SortishTrainer:
         lengths = np.array([len(row) for row in test["input_ids"]])
         stock_batches = np.split(lengths, range(EVAL_BATCH_SIZE, len(lengths), EVAL_BATCH_SIZE))
-        options = make_report(train, batch_size=BATCH_SIZE).arguments
+        options = {**make_report(train, batch_size=BATCH_SIZE).arguments, "skip_padding": "off"}
         options["eval_max_tokens_per_batch"] = max(
             len(batch) * int(batch.max()) for batch in stock_batches
         )
