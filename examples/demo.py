@@ -80,6 +80,7 @@ def on_each_rank(folder: Path, runs: list[str]) -> None:
             num_train_epochs=1,
             learning_rate=1e-3,
             save_steps=SAVE_EVERY,
+            logging_steps=1,  # Trainer's mean takes in the other ranks' losses only when it logs
             use_cpu=True,
             disable_tqdm=True,
             ddp_find_unused_parameters=False,
