@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, demo, test-oldest, test-package]
+        target: [test, test-slow, demo, test-oldest, test-package]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

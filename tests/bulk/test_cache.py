@@ -1,5 +1,6 @@
 """Stopping and continuing in one process, and what a cache is refused for."""
 
+import json
 import shutil
 
 import pytest
@@ -112,10 +113,12 @@ def test_what_is_per_token_holds_across_a_resume(tmp_path):
 def test_a_cut_part_runs_again_and_a_doubled_one_counts_once(tmp_path):
     done = stop(table(), tmp_path, save_rows=5)
     cut, doubled, *_ = tmp_path.glob(PARTS)
+    lost = json.loads(cut.with_suffix(".json").read_text())["rows"]
     cut.write_bytes(cut.read_bytes()[:-9])
     for suffix in (".arrow", ".json"):
         shutil.copy(doubled.with_suffix(suffix), tmp_path / f"mapped-{'0' * 32}{suffix}")
-    assert 5 <= len(set(done) & set(finish(table(), tmp_path))) < 10
+    assert 0 < len(lost) < 10
+    assert set(done) & set(finish(table(), tmp_path)) == set(lost)
 
 
 def test_results_of_unknown_data_are_refused_but_an_empty_cache_is_not(tmp_path):

@@ -115,7 +115,7 @@ def test_four_ranks_read_no_more_than_the_shards_force_them_to(rows, shards, rea
 
 @pytest.mark.filterwarnings("ignore:Replaying")
 @pytest.mark.parametrize("data", [source(300, 5), in_arrow(400, 5)])
-@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("shuffled", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(
     ("ranks", "accumulation", "stops"), [(1, 1, (5, 6, 6)), (2, 2, (3, 7, 14))]
 )
@@ -222,6 +222,7 @@ def parquet(tmp_path):
         lambda data: data.with_format("numpy"),
     ],
 )
+@pytest.mark.slow
 def test_batches_hold_the_rows_that_the_source_yields(parquet, change, columns):
     data = change(parquet)
     rows = flat(TokenBudgetStream(data, 200, sort_window=64, length_columns=columns))

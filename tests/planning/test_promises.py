@@ -310,6 +310,7 @@ print(digest.hexdigest())
 """
 
 
+@pytest.mark.slow
 def test_the_plan_is_the_same_whatever_vector_instructions_numpy_uses():
     found = np.show_config(mode="dicts")["SIMD Extensions"].get("found")
     if not found:
