@@ -20,13 +20,11 @@ import torch
 from datasets import Dataset, load_dataset
 from tables import print_table, processor
 from torch.nn.utils import parameters_to_vector
-from training import LONGEST, VOCABULARY, collate, tokenised
+from training import collate, small_llama, tokenised
 from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
     DataCollatorWithPadding,
-    LlamaConfig,
-    LlamaForCausalLM,
     PrinterCallback,
     Trainer,
     TrainerCallback,
@@ -39,15 +37,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def llama(path: str) -> tuple:
-    config = LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=LONGEST,
-    )
-    return LlamaForCausalLM(config), tokenised(path, 480)[0], collate, 16
+    return small_llama(), tokenised(path, 480)[0], collate, 16
 
 
 def minilm(path: str) -> tuple:

@@ -55,6 +55,18 @@ def tokenised(path: str, rows: int) -> tuple[Dataset, list[list[int]]]:
     return Dataset.from_dict({"input_ids": ids[:rows]}), ids[rows:]
 
 
+def small_llama() -> LlamaForCausalLM:
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=LONGEST,
+    )
+    return LlamaForCausalLM(config)
+
+
 def collate(rows: list[dict]) -> dict:
     ids = [torch.tensor(row["input_ids"]) for row in rows]
     labels = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True, padding_value=-100)
@@ -93,15 +105,7 @@ def run(
             "max_tokens_per_batch": budget_for(lengths, steps, accumulation, cost),
         }
     torch.manual_seed(seed)
-    config = LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=LONGEST,
-    )
-    model, on_gpu = LlamaForCausalLM(config), torch.cuda.is_available()
+    model, on_gpu = small_llama(), torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as folder:
         args = SortishTrainingArguments(
             folder,

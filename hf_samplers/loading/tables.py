@@ -70,6 +70,11 @@ def fetch_rows(dataset: Any, rows: list[int]) -> list[Any]:
     return fetch_all(rows) if fetch_all else [dataset[row] for row in rows]
 
 
+def trial_batch(dataset: Any, rows: list[int], collate: Collator) -> Any:
+    """These rows as a batch, made by a copy of the collator."""
+    return Sample(fetch_rows(dataset, rows), collate).collated(range(len(rows)))
+
+
 @dataclass(frozen=True)
 class _Fetcher:
     """Fetches and collates under the batch's own seed, in whichever process that happens."""
@@ -134,7 +139,7 @@ class TableLoader(StepLoader[Position]):
 
         def collated(rows: list[int]) -> Any:
             with borrowed(0):
-                return Sample(fetch_rows(self.dataset, rows), collate).collated(range(len(rows)))
+                return trial_batch(self.dataset, rows, collate)
 
         allow_compiling(self.settings.max_shapes)
         table = self.planner.table

@@ -10,8 +10,7 @@ import torch
 from accelerate.utils import gather_object, model_has_dtensor, release_memory
 from torch.nn import Linear
 
-from ..loading.sample import Sample
-from ..loading.tables import TableLoader, fetch_rows
+from ..loading.tables import TableLoader, trial_batch
 from ..padding.rehearsal import traceless
 from ..planning.advice import longest_cost
 from ..planning.worst import worst_batches
@@ -115,9 +114,7 @@ class _Probe:
     def _run(self, rows: list[int]) -> None:
         """The gradients stay, as they do through an accumulation."""
         trainer, loader = self._trainer, self._loader
-        batch = Sample(fetch_rows(loader.dataset, rows), loader.collate_fn).collated(
-            range(len(rows))
-        )
+        batch = trial_batch(loader.dataset, rows, loader.collate_fn)
         with trainer.accelerator.autocast(), _host_limit(trainer):
             loss = self._rehearsal.loss(batch)
         loss.mean().backward()
