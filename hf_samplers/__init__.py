@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from .compat.funasr import funasr_dataloader_kwargs
     from .compat.loaders import CheckpointDataLoader, get_data_loader
     from .compat.resumable import RandomSampler, SequentialSampler
+    from .data.prepare import prepare_loader
+    from .data.samplers import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
+    from .data.streaming.stream import TokenBudgetStream
     from .lengths import read_lengths
-    from .loading.prepare import prepare_loader
+    from .loss.weights import loss_weights
     from .padding import skip_padding
     from .report.summary import make_report
-    from .samplers.batch import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
-    from .samplers.stream import TokenBudgetStream
-    from .samplers.weights import loss_weights
     from .trainer.arguments import (
         SortishArgumentsMixin,
         SortishSeq2SeqTrainingArguments,
@@ -61,13 +61,13 @@ __all__ = [
 # Names load on first use, so that a sampler's user never waits for Transformers to import.
 _MODULES = {
     "read_lengths": ".lengths",
-    "prepare_loader": ".loading.prepare",
+    "prepare_loader": ".data.prepare",
     "skip_padding": ".padding",
     "make_report": ".report.summary",
     "map_in_batches": ".bulk",
-    "BalancedBatchSampler": ".samplers.batch",
-    "SortishBatchSampler": ".samplers.batch",
-    "TokenBudgetBatchSampler": ".samplers.batch",
+    "BalancedBatchSampler": ".data.samplers",
+    "SortishBatchSampler": ".data.samplers",
+    "TokenBudgetBatchSampler": ".data.samplers",
     "CheckpointDataLoader": ".compat.loaders",
     "get_data_loader": ".compat.loaders",
     "DistributedProxySampler": ".compat.distributed",
@@ -77,8 +77,8 @@ _MODULES = {
     "funasr_dataloader_kwargs": ".compat.funasr",
     "RandomSampler": ".compat.resumable",
     "SequentialSampler": ".compat.resumable",
-    "TokenBudgetStream": ".samplers.stream",
-    "loss_weights": ".samplers.weights",
+    "TokenBudgetStream": ".data.streaming.stream",
+    "loss_weights": ".loss.weights",
     "SortishArgumentsMixin": ".trainer.arguments",
     "SortishSeq2SeqTrainingArguments": ".trainer.arguments",
     "SortishTrainingArguments": ".trainer.arguments",

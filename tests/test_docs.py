@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import hf_samplers
+from hf_samplers.data import keywords
 from hf_samplers.report.cli import main
-from hf_samplers.samplers import keywords
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ..data.tables import fetch_rows
 from ..lengths.units import LENGTH, TOKENS
-from ..loading.sample import select_lines
-from ..loading.tables import fetch_rows
+from ..loss.sample import select_lines
 from ..planning.table import CostTable
 from .collating import Narrowing
 from .masks import Masks, find_masks, sequences_in

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
-from ..loading.files import read_json, write_json
-from ..messages import logger
+from ..base.files import read_json, write_json
+from ..base.log import logger
 from . import outputs
 from .crew import Crew
 from .order import in_order, read_batches

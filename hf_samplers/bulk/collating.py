@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ..base.log import logger
+from ..data.collating import Collator
 from ..lengths.columns import MASK
 from ..lengths.units import TOKENS
-from ..loading.collating import Collator
-from ..loading.units import IGNORED
-from ..messages import logger
+from ..loss.counts import IGNORED
 
 _MODEL_INPUTS = (TOKENS, MASK, "token_type_ids", "input_values", "input_features")
 

@@ -18,8 +18,8 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 
-from ..loading.world import Failure, raise_from_any
-from ..samplers import job
+from ..base.ranks import Failure, raise_from_any
+from ..data import job
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from accelerate.utils import send_to_device
 from datasets import Dataset
 from tqdm.auto import tqdm
 
-from ..loading.collating import BatchLayout, Collator
+from ..data.collating import BatchLayout, Collator
 from ..planning.settings import MAX_ROWS, Settings, choice, whole
 from . import outputs
 from .batches import Batch, Fetcher

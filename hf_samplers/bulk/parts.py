@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ..loading.files import read_json, write_json
+from ..base.files import read_json, write_json
 from .outputs import ROW, Output, Outputs
 
 _PART = "mapped-" + "[0-9a-f]" * 32  # strict, since what matches gets deleted

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.rng import fork_rng, stock_order
+from ..data import job
 from ..lengths import read_lengths
 from ..lengths.checks import check_row_count
 from ..planning import seeds
@@ -15,8 +17,6 @@ from ..planning.classes import shuffle_within
 from ..planning.plan import checksum
 from ..planning.settings import Settings, flag, positive, whole
 from ..planning.table import CostTable
-from ..samplers import job
-from ..samplers.rng import borrowed, stock_order
 from .index import IndexSampler
 from .resumable import RandomSampler
 
@@ -156,7 +156,7 @@ class DistributedProxySampler(_Sharded):
         seed = seeds.derive(self.seed, seeds.DRAW, self.epoch)
         if isinstance(self.sampler, RandomSampler):
             self.sampler.share_seed(self.seed)
-        with borrowed(seed), ExitStack() as undo:
+        with fork_rng(seed), ExitStack() as undo:
             generator = getattr(self.sampler, "generator", None)
             if isinstance(generator, torch.Generator):
                 undo.callback(generator.set_state, generator.get_state())

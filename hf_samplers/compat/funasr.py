@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..data import job
+from ..data.samplers import PlannedBatchSampler
 from ..lengths import read_lengths
 from ..planning.position import Position
 from ..planning.settings import Settings, choice, positive, whole
-from ..samplers import job
-from ..samplers.batch import PlannedBatchSampler
 
 
 def funasr_dataloader_kwargs(dataset: Any, **options: Any) -> dict[str, Any]:

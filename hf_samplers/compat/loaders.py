@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..base.rng import draw_seed
+from ..data import job
 from ..planning import seeds
 from ..planning.settings import whole
 from ..planning.state import seal, unseal
-from ..samplers import job
-from ..samplers.rng import draw_seed
 from .distributed import DistributedProxySampler
 from .resumable import RandomSampler, SequentialSampler
 

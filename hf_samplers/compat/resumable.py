@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..base.rng import draw_seed
 from ..planning import seeds
 from ..planning.settings import whole
-from ..samplers.rng import draw_seed
 from .index import IndexSampler
 
 _USUAL_KEYS = ("dataset_perm", "batch_size", "batch_idx")

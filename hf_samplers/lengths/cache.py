@@ -11,7 +11,7 @@ import numpy as np
 from datasets.fingerprint import Hasher
 from filelock import FileLock
 
-from ..messages import logger
+from ..base.log import logger
 from .rows import Shapes
 
 

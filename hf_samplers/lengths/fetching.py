@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from ..messages import logger
+from ..base.log import logger
 from .columns import ColumnChoice
 from .rows import RowReader, Shapes, as_lengths, joined, read_shapes
 

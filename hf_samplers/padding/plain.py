@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..messages import logger
+from ..base.log import logger
 from .skipper import Skipper, skippers_on
 from .trial import choose_layout
 

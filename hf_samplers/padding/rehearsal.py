@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..samplers.rng import borrowed
+from ..base.rng import fork_rng
 
 # Larger buffers are tables or quantised weights, which no forward pass writes to.
 _COPIED_UP_TO = 2**20
@@ -65,7 +65,7 @@ def traceless(model: nn.Module, training: Iterable[nn.Module]) -> Iterator[None]
     modules = list(model.modules())
     device = next((weight.device for weight in model.parameters() if not weight.is_meta), None)
     silenced = logging.root.manager.disable
-    with torch.no_grad(), borrowed(0, device), warnings.catch_warnings():
+    with torch.no_grad(), fork_rng(0, device), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         logging.disable(logging.CRITICAL)
         restores = [_lend(module) for module in modules]

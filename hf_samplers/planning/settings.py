@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base.validation import choice as choice
+from ..base.validation import cost_kinds, shares
+from ..base.validation import flag as flag
+from ..base.validation import positive as positive
+from ..base.validation import whole as whole
 from .conflicts import check_together
-from .values import choice as choice
-from .values import cost_kinds, shares
-from .values import flag as flag
-from .values import positive as positive
-from .values import whole as whole
 
 STRATEGIES = ("token_budget", "sortish", "balanced", "random")
 MAX_ROWS = 2**31 - 1  # row numbers are 32-bit

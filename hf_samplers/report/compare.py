@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..base.rng import stock_order
 from ..planning import metrics
 from ..planning.metrics import Usage
 from ..planning.plan import Batches
 from ..planning.planner import Planner
 from ..planning.settings import Settings
 from ..planning.table import CostTable
-from ..samplers.rng import stock_order
 
 
 @dataclass(frozen=True, eq=False)

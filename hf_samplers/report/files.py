@@ -16,8 +16,8 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..base.log import logger
 from ..lengths.checks import check_row_count
-from ..messages import logger
 from .spreadsheets import read_csv
 
 _FORMATS = {

@@ -9,10 +9,10 @@ from typing import Any
 
 from transformers import Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
-from ..loading.units import LOSS_UNITS
+from ..data.job import processes_per_replica
+from ..loss.counts import LOSS_UNITS
 from ..padding import LAYOUTS
 from ..planning.settings import STRATEGIES, choice, positive
-from ..samplers.job import processes_per_replica
 from .fields import DEFAULTS, Options, describe_options, is_set
 from .options import accumulation_for, finds_budget, strategy_of, training_settings
 

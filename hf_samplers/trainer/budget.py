@@ -10,7 +10,7 @@ import torch
 from accelerate.utils import gather_object, model_has_dtensor, release_memory
 from torch.nn import Linear
 
-from ..loading.tables import TableLoader, trial_batch
+from ..data.tables import TableLoader, trial_batch
 from ..padding.rehearsal import traceless
 from ..planning.advice import longest_cost
 from ..planning.worst import worst_batches

@@ -18,7 +18,7 @@ from accelerate.utils import gather_object
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..loading.files import read_json, write_json
+from ..base.files import read_json, write_json
 
 RUN_FILE = "sampler_run.json"  # the schedule's place, and sizes lowered after running out of memory
 MANIFEST_FILE = "checkpoint_files.json"

@@ -13,13 +13,14 @@ from torch.utils._pytree import tree_map_only
 from transformers.trainer_pt_utils import nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from ..loading.loader import StepLoader
-from ..loading.loss_trial import LossRule
-from ..loading.outputs import in_row_order, row_count
-from ..samplers.rng import borrowed
+from ..base.overrides import overriding
+from ..base.rng import fork_rng
+from ..data.loader import StepLoader
+from ..data.outputs import in_row_order, row_count
+from ..loss.splitting import LossRule
 from .hooks import overrides
 from .predictions import by_row, in_chunks
-from .standins import BatchAccelerator, standing_in
+from .standins import BatchAccelerator
 from .trial import has_labels, items_in
 from .trl import BatchCounts
 
@@ -53,8 +54,8 @@ class Evaluator:
         loader = self._loader
         loader.set_epoch(0)
         with (
-            borrowed(self._args.seed % 2**32, self._args.device),
-            standing_in(loader, evens_out=False),
+            fork_rng(self._args.seed % 2**32, self._args.device),
+            overriding(loader, evens_out=False),
         ):
             output = self._joined(loop) if loader.keeps_row_order else self._sorted(loop, predicts)
         metrics = dict(output.metrics)
@@ -75,7 +76,7 @@ class Evaluator:
     def _uneven(self, is_even: bool = False) -> Iterator[BatchAccelerator]:
         is_filler = self._loader.batch.is_filler
         accelerator = BatchAccelerator(self._trainer.accelerator, is_filler, is_even=is_even)
-        with standing_in(self._trainer, accelerator=accelerator):
+        with overriding(self._trainer, accelerator=accelerator):
             yield accelerator
 
     def _step(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -83,14 +84,14 @@ class Evaluator:
         trainer, batch, world = self._trainer, self._loader.batch, self._loader.world
         rule, rows = self._find_rule(model, inputs), len(batch.lengths)
         count = rule.count(batch.inputs, rows) if rule.splits is not False else rows
-        with standing_in(self._args, average_tokens_across_devices=False):
+        with overriding(self._args, average_tokens_across_devices=False):
             items = (
                 items_in(trainer, inputs, world.members) if isinstance(inputs, Mapping) else None
             )
             if rule.uses_count and (items is None or rule.recounts):
                 items = torch.tensor(count, device=self._args.device)
             # A filler runs too: sharded models and some losses need every rank in each pass.
-            with self._uneven(), standing_in(trainer, _get_num_items_in_batch=lambda *_: items):
+            with self._uneven(), overriding(trainer, _get_num_items_in_batch=lambda *_: items):
                 loss, logits, labels = step(model, inputs, *args, **kwargs)
         if loss is not None:
             loss = loss.detach().mean()
@@ -148,7 +149,7 @@ class Evaluator:
             with self._uneven():
                 return compute(prediction, **kwargs)
 
-        with standing_in(
+        with overriding(
             trainer,
             prediction_step=predict,
             gather_function=gather,
@@ -160,7 +161,7 @@ class Evaluator:
 
     def _sorted(self, loop: Callable[[], EvalLoopOutput], predicts: bool) -> EvalLoopOutput:
         trainer, keeps = self._trainer, predicts or not self._args.batch_eval_metrics
-        with standing_in(
+        with overriding(
             trainer,
             prediction_step=partial(self._collect, trainer.prediction_step, keeps),
             gather_function=lambda inputs: inputs[:0],
@@ -256,7 +257,7 @@ def tried_on_first_batch(trainer: Any, findings: Any, loader: Any) -> Iterator[R
         return step(model, inputs, *args, **kwargs)
 
     try:
-        with standing_in(trainer, **({} if ours else {"prediction_step": predict})):
+        with overriding(trainer, **({} if ours else {"prediction_step": predict})):
             yield find_rule
     finally:
         for skipper in filter(None, skippers):

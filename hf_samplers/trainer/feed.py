@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from transformers import Trainer, TrainerCallback
 
-from ..loading.loader import StepLoader
-from ..loading.step import Step
-from ..samplers.rng import GlobalGenerators
+from ..base.overrides import overriding
+from ..base.rng import GlobalGenerators
+from ..data.loader import StepLoader
+from ..data.step import Step
 from .hooks import overrides
 from .loss import as_counted
 from .meter import Meter, batch_usage
 from .run_state import RunState
-from .standins import standing_in
 from .startup import Startup
 from .trl import BatchCounts
 
@@ -63,7 +63,7 @@ class StepFeed(TrainerCallback):
     def feeding(self, trainer: Any) -> Iterator[None]:
         """Get around the trainer's own two methods, wherever a subclass has overridden them."""
         self.in_passes, may_change = False, overrides(trainer, "get_batch_samples")
-        with standing_in(
+        with overriding(
             trainer,
             get_batch_samples=partial(self._fetch, trainer.get_batch_samples, may_change),
             training_step=partial(self._train, trainer, trainer.training_step),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ..loading.units import LOSS_UNITS
+from ..loss.counts import LOSS_UNITS
 from ..padding import LAYOUTS
 from ..planning.settings import STRATEGIES
 

@@ -10,22 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from ..data.collating import BatchLayout, on_global_generators
+from ..data.loader import StepLoader
+from ..data.samplers import PlannedBatchSampler
+from ..data.sources import read_sources
+from ..data.streaming.loader import StreamLoader
+from ..data.streaming.source import from_datasets
+from ..data.streaming.stream import NEED_A_TABLE, TokenBudgetStream
+from ..data.tables import TableLoader
+from ..data.world import World
 from ..lengths.columns import ColumnChoice
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
 from ..lengths.sources import check_one_split, is_stream, measure
-from ..loading.collating import BatchLayout, on_global_generators
-from ..loading.loader import StepLoader
-from ..loading.streams import StreamLoader
-from ..loading.tables import TableLoader
-from ..loading.world import World
 from ..planning.settings import Settings
 from ..planning.stock import stock_steps
 from ..planning.table import UnknownLengths
-from ..samplers.batch import PlannedBatchSampler
-from ..samplers.sources import read_sources
-from ..samplers.stream import NEED_A_TABLE, TokenBudgetStream
-from ..samplers.stream_source import from_datasets
 from .fields import option
 from .generation import GENERATING, Generation
 from .measuring import KnownLengths, length_reader_for, lines_per_row, without_stored_padding

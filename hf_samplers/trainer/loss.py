@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..loading.loss_trial import LossRule
-from ..loading.step import Batch, Step
-from ..loading.units import IGNORED
-from ..loading.world import World
-from .standins import BatchAccelerator, standing_in
+from ..base.overrides import overriding
+from ..data.step import Batch, Step
+from ..data.world import World
+from ..loss.counts import IGNORED
+from ..loss.splitting import LossRule
+from .standins import BatchAccelerator
 
 
 def _labels_of(inputs: Any) -> dict[str, torch.Tensor]:
@@ -72,9 +73,9 @@ class LossWeighter:
                 factor = self._stock_factor(batch)
             else:
                 across_ranks = trainer.args.average_tokens_across_devices
-                stack.enter_context(standing_in(trainer.args, average_tokens_across_devices=False))
+                stack.enter_context(overriding(trainer.args, average_tokens_across_devices=False))
                 if self._own_step and not self._rule.uses_count and _is_declarable(trainer):
-                    stack.enter_context(standing_in(trainer, loss_is_scaled_for_ga=False))
+                    stack.enter_context(overriding(trainer, loss_is_scaled_for_ga=False))
                     declared = False
                 else:
                     declared = getattr(trainer, "loss_is_scaled_for_ga", None) is True
@@ -83,7 +84,7 @@ class LossWeighter:
                 )
             if factor != 1 or self._world.size > 1:
                 accelerator = BatchAccelerator(trainer.accelerator, batch.is_filler, factor)
-                stack.enter_context(standing_in(trainer, accelerator=accelerator))
+                stack.enter_context(overriding(trainer, accelerator=accelerator))
                 if self._own_step and factor != 1:
                     stack.enter_context(accelerator.weighing_other_passes(model))
             loss = training_step(model, inputs, num_items_in_batch)

@@ -12,15 +12,15 @@ import numpy as np
 from accelerate.utils import extract_model_from_parallel
 from transformers.trainer_utils import unwrap_peft_model
 
+from ..base.rng import fork_rng
+from ..data.collating import BatchLayout
+from ..data.streaming.source import from_datasets
 from ..lengths.checks import warn_if_padded
 from ..lengths.columns import DEFAULT_COLUMNS, ColumnChoice, first_of
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
 from ..lengths.sources import is_a, is_quick_to_measure, is_stream, real_lengths, row_count
-from ..loading.collating import BatchLayout
 from ..planning.table import UnknownLengths
-from ..samplers.rng import borrowed
-from ..samplers.stream_source import from_datasets
 from .fields import option
 
 _ANSWERS = ["chosen_ids", "rejected_ids"]
@@ -85,7 +85,7 @@ def lines_per_row(dataset: Any, columns: list[str], layout: BatchLayout) -> int:
     can_peek = from_datasets(dataset) or not is_stream(dataset)
     if layout.multiple == 1 or not can_peek:
         return 1
-    with borrowed(0):
+    with fork_rng(0):
         row = next(iter(dataset)) if is_stream(dataset) else dataset[0]
     ids: Any = row.get("input_ids", ()) if isinstance(row, Mapping) else ()
     return len(ids) if len(ids) and np.ndim(ids[0]) else 1  # the choices of a multiple choice

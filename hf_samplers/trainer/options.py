@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from ..data.streaming.stream import NEED_A_TABLE
 from ..planning.settings import MAX_LENGTH, Settings
-from ..samplers.stream import NEED_A_TABLE
 from .fields import is_set, option
 
 # Training arguments that are sampler keywords under another name, or the same.

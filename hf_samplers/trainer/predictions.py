@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..loading.loader import StepLoader
-from ..loading.outputs import PADDING, each, in_row_order, take_rows
+from ..data.loader import StepLoader
+from ..data.outputs import PADDING, each, in_row_order, take_rows
 from .measuring import PAIRS
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..loading.loader import StepLoader
+from ..data.loader import StepLoader
 
 
 def compare_with_stock(args: Any, loader: StepLoader[Any], steps: int) -> tuple[str | None, bool]:

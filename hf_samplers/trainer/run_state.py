@@ -6,9 +6,9 @@ import warnings
 from fractions import Fraction
 from typing import Any
 
-from ..loading.files import STATE_FILE
-from ..loading.loader import StepLoader
-from ..loading.summary import log_changes
+from ..base.files import STATE_FILE
+from ..data.loader import StepLoader
+from ..data.summary import log_changes
 from ..planning.bookmark import Place
 from ..planning.settings import Settings
 from .saving import Saved

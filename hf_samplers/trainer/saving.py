@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers.trainer import TRAINER_STATE_NAME
 
+from ..base.files import STATE_FILE, read_json, write_json
+from ..base.rng import GlobalGenerators, fork_rng
 from ..lengths.sources import is_stream
-from ..loading.files import STATE_FILE, read_json, write_json
 from ..planning.position import AFRESH
 from ..planning.settings import Settings
 from ..planning.state import seal, unseal
-from ..samplers.rng import GlobalGenerators, borrowed
 from . import checkpoints
 from .checkpoints import RUN_FILE
 
@@ -123,7 +123,7 @@ def saving_generators(
     trainer: Any, folder: Path, earlier: GlobalGenerators | None
 ) -> Iterator[None]:
     """Around Trainer's own. `earlier` is from before an unfinished step, which will run again."""
-    with borrowed(device=trainer.args.device):
+    with fork_rng(device=trainer.args.device):
         if earlier is not None:
             earlier.restore()
         yield

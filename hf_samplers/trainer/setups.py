@@ -8,10 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.trainer_utils import has_length
 
+from ..data.streaming.source import from_datasets
+from ..data.streaming.stream import TokenBudgetStream
+from ..data.world import World, objection
 from ..lengths.sources import is_stream
-from ..loading.world import World, objection
-from ..samplers.stream import TokenBudgetStream
-from ..samplers.stream_source import from_datasets
 from .fields import option
 from .hooks import overrides
 from .options import accumulation_for, chooses_rows

@@ -11,19 +11,6 @@ from torch.utils._pytree import tree_leaves
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 
-@contextmanager
-def standing_in(target: Any, **values: Any) -> Iterator[None]:
-    own = vars(target)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            own.pop(name, None)
-        own.update(before)
-
-
 class BatchAccelerator:
     """An accelerator for code that assumes that every rank's batch is of one size.
 

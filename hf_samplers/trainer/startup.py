@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..loading.loader import StepLoader
-from ..loading.loss_trial import LossRule
-from ..messages import logger
+from ..base.log import logger
+from ..base.overrides import overriding
+from ..data.loader import StepLoader
+from ..loss.splitting import LossRule
 from ..padding import Skipper
 from .fields import option
 from .hooks import overrides
 from .loss import LossWeighter
 from .record import compare_with_stock
-from .standins import standing_in
 from .trial import Findings, check_regrouping
 
 _COUNTING = ("get_batch_samples", "_get_num_items_in_batch")
@@ -116,7 +116,7 @@ class Startup:
                 self.skip_padding(samples[0])
             return samples, items
 
-        with standing_in(trainer, get_batch_samples=fetch_and_try):
+        with overriding(trainer, get_batch_samples=fetch_and_try):
             yield
 
     def announce(self, loader: StepLoader[Any]) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from ..loading.files import STATE_FILE
-from ..loading.loader import StepLoader
+from ..base.files import STATE_FILE
+from ..data.loader import StepLoader
 from ..planning.bookmark import Place
 from ..planning.position import AFRESH
 from ..planning.settings import Settings

@@ -11,9 +11,9 @@ from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
+from ..data.loader import StepLoader
+from ..data.world import check_launch
 from ..lengths.rows import RowLength
-from ..loading.loader import StepLoader
-from ..loading.world import check_launch
 from . import setups
 from .budget import find_budget
 from .callbacks import CheckpointAtStepEnd

@@ -15,10 +15,10 @@ from accelerate.utils import (
     send_to_device,
 )
 
-from ..loading.loss_trial import Items, LossRule, try_loss
-from ..loading.sample import Sample, scratch_copy
-from ..loading.units import count_items, likely_units
-from ..loading.world import World
+from ..data.world import World
+from ..loss.counts import count_items, likely_units
+from ..loss.sample import Sample, scratch_copy
+from ..loss.splitting import Items, LossRule, try_loss
 from ..padding import Skipper, Verdict, choose_layout
 from .fields import option
 from .options import chooses_rows

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from hf_samplers import SortishBatchSampler, TokenBudgetBatchSampler, TokenBudgetStream
+from hf_samplers.data.samplers import PlannedBatchSampler
 from hf_samplers.planning.settings import Settings
 from hf_samplers.planning.table import UnknownLengths
-from hf_samplers.samplers.batch import PlannedBatchSampler
 
 from .test_plans import long_tail
 from .test_promises import flat, real_batches

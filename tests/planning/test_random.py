@@ -8,10 +8,10 @@ import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler
 
+from hf_samplers.data.samplers import PlannedBatchSampler
 from hf_samplers.planning.metrics import Usage
 from hf_samplers.planning.settings import Settings
 from hf_samplers.planning.table import UnknownLengths
-from hf_samplers.samplers.batch import PlannedBatchSampler
 
 from .test_plans import long_tail, steps_of
 from .test_promises import flat, real_batches

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_samplers import SortishTrainer, TokenBudgetBatchSampler, prepare_loader
-from hf_samplers.loading.loss_trial import LossRule
+from hf_samplers.loss.splitting import LossRule
 from hf_samplers.trainer.evaluation import Evaluator
 from hf_samplers.trainer.hooks import PRIVATE_HOOKS
 from hf_samplers.trainer.loss import LossWeighter

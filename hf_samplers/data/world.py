@@ -1,9 +1,7 @@
 """The data-parallel ranks, and the few collectives between them."""
 
 import os
-import pickle
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +11,8 @@ from accelerate import Accelerator
 from accelerate.utils import DistributedType, gather_object
 from torch.utils._pytree import tree_map_only
 
-from ..samplers.job import Seat, processes_per_replica
+from ..base.ranks import Failure, raise_from_any
+from .job import Seat, processes_per_replica
 
 T = TypeVar("T")
 
@@ -111,38 +110,6 @@ class World:
                     "was already split by rank (shard, split_dataset_by_node), pass it whole."
                 )
         return result
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An error on its way to the other ranks. Many don't survive being pickled as they are."""
-
-    kind: type[Exception]
-    arguments: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, error: Exception) -> "Failure":
-        for failure in (cls(type(error), error.args), cls(type(error), (str(error),))):
-            with suppress(Exception):
-                pickle.dumps(failure)
-                return failure
-        known = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-        return cls(known, (repr(error),))
-
-    def rebuilt(self, rank: int) -> Exception:
-        arguments = self.arguments
-        if len(arguments) == 1 and isinstance(arguments[0], str):
-            arguments = (f"On rank {rank}: {arguments[0]}",)
-        error = self.kind.__new__(self.kind, *arguments)
-        with suppress(TypeError):  # its own __init__ may take other arguments than it keeps
-            error.__init__(*arguments)  # type: ignore[misc]
-        return error
-
-
-def raise_from_any(reports: list[Any]) -> None:
-    for rank, report in enumerate(reports):
-        if isinstance(report, Failure):
-            raise report.rebuilt(rank) from RuntimeError(f"This error was raised on rank {rank}.")
 
 
 def check_epochs(epochs: np.ndarray) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..lengths.reader import Measured, in_python
-from ..planning.metrics import random_batches
-from ..planning.plan import Batches, checksum
-from ..planning.settings import PLANNER_VERSION, Settings
-from ..planning.table import CostTable
-from ..planning.window import plan_window
-from .stream_source import Snapshot, StreamPart
+from ...lengths.reader import Measured, in_python
+from ...planning.metrics import random_batches
+from ...planning.plan import Batches, checksum
+from ...planning.settings import PLANNER_VERSION, Settings
+from ...planning.table import CostTable
+from ...planning.window import plan_window
+from .source import Snapshot, StreamPart
 
 DEFAULT_WINDOW = 4096
 _SNAPSHOTS_PER_WINDOW = 8

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..base.rng import fork_rng
 from ..lengths.sources import is_a
-from ..samplers.rng import borrowed
-from .units import lines_of, tensor_in
+from .counts import lines_of, tensor_in
 
 SAMPLE_ROWS = 16
 _COPIED_UP_TO = 100_000  # items; anything larger is data, and no tally
@@ -75,7 +75,7 @@ class Sample:
     collate: Callable[[list[Any]], Any]
 
     def collated(self, numbers: Sequence[int]) -> Any:
-        with borrowed(0):
+        with fork_rng(0):
             return scratch_copy(self.collate)(self._copies(numbers))
 
     def _copies(self, numbers: Sequence[int]) -> list[Any]:
@@ -104,7 +104,7 @@ class Sample:
     def _drawn(self) -> Any:
         collate = scratch_copy(self.collate)
         first = second = None
-        with borrowed(0), suppress(Exception):
+        with fork_rng(0), suppress(Exception):
             first, second = (collate(self._copies(range(len(self.rows)))) for _ in range(2))
         if not isinstance(first, Mapping) or lines_of(first) != len(self.rows):
             return None

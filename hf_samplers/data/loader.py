@@ -11,12 +11,12 @@ from accelerate.state import GradientState
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
+from ..loss.sample import Sample
 from ..planning import seeds
 from ..planning.bookmark import Bookmark, Place
 from ..planning.settings import Settings
 from .collating import ShapeWatch
 from .outputs import in_row_order, row_count, take_rows
-from .sample import Sample
 from .step import Batch, Step
 from .summary import Summary
 from .weighing import LoopWeighter, LossUnit

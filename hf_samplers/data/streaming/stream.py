@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..lengths.reader import LengthReader, Measured
-from ..lengths.rows import RowLength
-from ..lengths.sources import check_one_split
-from ..planning.settings import PLANNER_VERSION, Settings, whole
-from ..planning.state import seal, unseal
-from . import job
-from .stream_reader import DEFAULT_WINDOW, ReaderPosition, Window, read_windows
-from .stream_source import StreamPart, pipeline, shard_count, shuffle_seeds
+from ...lengths.reader import LengthReader, Measured
+from ...lengths.rows import RowLength
+from ...lengths.sources import check_one_split
+from ...planning.settings import PLANNER_VERSION, Settings, whole
+from ...planning.state import seal, unseal
+from .. import job
+from .reader import DEFAULT_WINDOW, ReaderPosition, Window, read_windows
+from .source import StreamPart, pipeline, shard_count, shuffle_seeds
 
 NEED_A_TABLE = (
     "weights",

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from accelerate import Accelerator
 
-from ..messages import logger
+from ..base.log import logger
 from ..planning import advice, seeds
 from ..planning.metrics import Usage, random_batches
 from ..planning.plan import Plan

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..loss.weights import step_weights
 from ..planning.bookmark import Place
-from ..samplers.weights import step_weights
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..base.ranks import in_process_group
 from ..planning.settings import MAX_BATCHES_PER_STEP, Settings, whole
-
-
-def in_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def _accelerate_state(name: str) -> dict[str, Any]:

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..planning.bookmark import Bookmark
-from ..planning.settings import Settings
-from ..planning.state import seal, unseal
-from ..samplers.rng import borrowed
-from ..samplers.stream import TokenBudgetStream
-from ..samplers.stream_reader import ReaderPosition
-from ..samplers.stream_source import from_datasets, shard_count, shuffle_seeds
-from .collating import on_global_generators
-from .loader import StepLoader
-from .sample import SAMPLE_ROWS, Sample
-from .step import Batch, Step
-from .stream_worker import CollatedStep, StepReader
-from .summary import Summary, describe_layout
-from .world import Failure, World, raise_from_any
+from ...base.rng import fork_rng
+from ...loss.sample import SAMPLE_ROWS, Sample
+from ...planning.bookmark import Bookmark
+from ...planning.settings import Settings
+from ...planning.state import seal, unseal
+from ..collating import on_global_generators
+from ..loader import StepLoader
+from ..step import Batch, Step
+from ..summary import Summary, describe_layout
+from ..world import Failure, World, raise_from_any
+from .reader import ReaderPosition
+from .source import from_datasets, shard_count, shuffle_seeds
+from .stream import TokenBudgetStream
+from .worker import CollatedStep, StepReader
 
 
 class _News(NamedTuple):
@@ -173,7 +173,7 @@ class StreamLoader(StepLoader[StreamPosition]):
             size = position.accumulation - position.taken % position.accumulation
             places = [position.after(batches + 1, news) for batches in range(size)]
             if own is None:
-                with borrowed(self.settings.seed):
+                with fork_rng(self.settings.seed):
                     none = np.zeros(0, np.int64)
                     fillers = [Batch(collate([row]), none, lengths, place) for place in places]
                 yield Step(tuple(fillers), [])

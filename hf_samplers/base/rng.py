@@ -38,7 +38,7 @@ class GlobalGenerators:
 
 
 @contextmanager
-def borrowed(seed: int | None = None, device: torch.device | None = None) -> Iterator[None]:
+def fork_rng(seed: int | None = None, device: torch.device | None = None) -> Iterator[None]:
     """Whatever the block draws, the code around it never notices. `seed` fixes what it draws."""
     before = GlobalGenerators.capture(device)
     try:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..samplers.rng import borrowed
-from .sample import scratch_copy
+from ..base.rng import fork_rng
+from ..loss.sample import scratch_copy
 
 _ROWS = 8
 
@@ -18,7 +18,7 @@ def content_digest(dataset: Any) -> int | None:
     rows = np.unique(np.linspace(0, len(dataset) - 1, _ROWS).astype(int)).tolist()
     digests, dataset = set(), scratch_copy(dataset)
     for seed in (0, 1):
-        with borrowed(seed):
+        with fork_rng(seed):
             digests.add(tuple(_digest(dataset[row]) for row in rows))
     return zlib.crc32(repr(digests.pop()).encode()) if len(digests) == 1 else None
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler
 
+from ..base.rng import stock_order
 from ..lengths import read_lengths
 from ..planning.bookmark import Bookmark
 from ..planning.draw import check_weights
@@ -17,7 +18,6 @@ from ..planning.position import Position, restore
 from ..planning.settings import Settings, flag, whole
 from ..planning.table import CostTable, UnknownLengths
 from . import job, keywords
-from .rng import stock_order
 from .sources import read_sources
 
 _USE_PREPARE_LOADER = (

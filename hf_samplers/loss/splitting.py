@@ -12,9 +12,8 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..padding.rehearsal import Steady, traceless
+from .counts import SHIFTED, count_items, likely_units, tensor_in
 from .sample import Sample
-from .units import SHIFTED, count_items, likely_units, tensor_in
-from .world import World
 
 # What to pass as num_items_in_batch: Trainer's count, twice that, none, or this number.
 Items = Literal["stock", "double", "none"] | int
@@ -80,7 +79,7 @@ def _shaken(model: nn.Module) -> Iterator[None]:
 
 
 def try_loss(
-    model: nn.Module, loss: Loss, sample: Sample, world: World, asked: str, label_key: str
+    model: nn.Module, loss: Loss, sample: Sample, world: Any, asked: str, label_key: str
 ) -> LossRule:
     """Every rank calls this with the same sample, and gets the same rule.
 
@@ -115,7 +114,7 @@ class _Undecided(Exception):
 
 
 class _Trial:
-    def __init__(self, loss: Loss, sample: Sample, world: World, label_key: str) -> None:
+    def __init__(self, loss: Loss, sample: Sample, world: Any, label_key: str) -> None:
         self._loss, self._sample, self._world, self._label_key = loss, sample, world, label_key
         self._known: dict[tuple[tuple[int, ...], Items], float] = {}
         self.watch, self.uses_count = _Watch(), False

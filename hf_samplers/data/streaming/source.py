@@ -11,8 +11,8 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 from tqdm.auto import tqdm
 
-from ..lengths.sources import is_a
-from ..planning.settings import Settings
+from ...lengths.sources import is_a
+from ...planning.settings import Settings
 
 _ARROW_STAGES = (
     "Arrow",

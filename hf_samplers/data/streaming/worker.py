@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..planning import seeds
-from ..samplers.rng import GlobalGenerators, borrowed
-from ..samplers.stream import TokenBudgetStream
-from ..samplers.stream_reader import ReaderPosition, Window
-from ..samplers.stream_source import StreamPart, from_datasets
-from .collating import Collator
-from .sample import SAMPLE_ROWS
+from ...base.rng import GlobalGenerators, fork_rng
+from ...loss.sample import SAMPLE_ROWS
+from ...planning import seeds
+from ..collating import Collator
+from .reader import ReaderPosition, Window
+from .source import StreamPart, from_datasets
+from .stream import TokenBudgetStream
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ class StepReader(IterableDataset[CollatedStep | None]):
         for index in indices:
             rows = window.plan.batch(index).astype(np.int64)
             filled = rows.tolist() or [table.filler]
-            with borrowed(seeds.derive(settings.seed, seeds.COLLATE, *path, index)):
+            with fork_rng(seeds.derive(settings.seed, seeds.COLLATE, *path, index)):
                 inputs.append(self.collate(window.take(filled)))
             ids.append(first_id + (window.mark.start + rows) * part.stride)
             lengths.append(table.lengths[filled])
@@ -89,10 +89,10 @@ class StepReader(IterableDataset[CollatedStep | None]):
 
 def _apart(windows: Iterator[Window], seed: int) -> Iterator[Window]:
     """Let the source draw from global generators of its own, which a replay finds again."""
-    with borrowed(seed):
+    with fork_rng(seed):
         own = GlobalGenerators.capture()
     while True:
-        with borrowed():
+        with fork_rng():
             own.restore()
             window = next(windows, None)
             own = GlobalGenerators.capture()

@@ -11,14 +11,14 @@ from accelerate import Accelerator
 from accelerate.utils import DistributedType
 from torch.utils.data import DataLoader
 
+from ..base.files import STATE_FILE, read_json, write_json
 from ..lengths.sources import is_stream
-from ..samplers.batch import PlannedBatchSampler
-from ..samplers.stream import TokenBudgetStream
 from .collating import BatchLayout
-from .files import STATE_FILE, read_json, write_json
 from .loader import StepLoader
+from .samplers import PlannedBatchSampler
 from .schedulers import realign
-from .streams import StreamLoader
+from .streaming.loader import StreamLoader
+from .streaming.stream import TokenBudgetStream
 from .summary import log_changes
 from .tables import TableLoader
 from .weighing import LossUnit

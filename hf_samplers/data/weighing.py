@@ -7,11 +7,11 @@ from typing import Any
 from accelerate.utils import send_to_device
 from torch.nn.parallel import DistributedDataParallel
 
+from ..loss.counts import LOSS_UNITS, count_items, likely_units
+from ..loss.sample import Sample
+from ..loss.splitting import try_loss
 from ..planning.settings import choice
-from .loss_trial import try_loss
-from .sample import Sample
 from .step import Step
-from .units import LOSS_UNITS, count_items, likely_units
 from .world import World, check_epochs
 
 LossUnit = str | Callable[[Any], float]

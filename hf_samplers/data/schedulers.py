@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from accelerate.scheduler import AcceleratedScheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from ..messages import logger
+from ..base.log import logger
 
 # The share of an epoch that is done differs a little between counting steps and counting rows.
 _SLACK = 0.02  # of the base rate

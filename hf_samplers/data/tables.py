@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.rng import fork_rng
+from ..loss.sample import SAMPLE_ROWS, Sample, scratch_copy, select_lines
 from ..planning import advice, cost, seeds
 from ..planning.bookmark import Bookmark
 from ..planning.planner import Planner
 from ..planning.position import Position, restore
 from ..planning.settings import Settings
 from ..planning.stock import position_after_stock, stock_steps
-from ..samplers.batch import PlannedBatchSampler
-from ..samplers.rng import borrowed
 from .collating import Collator, on_global_generators
 from .digest import content_digest
 from .loader import StepLoader
-from .sample import SAMPLE_ROWS, Sample, scratch_copy, select_lines
+from .samplers import PlannedBatchSampler
 from .shaping import Shaper, allow_compiling
 from .step import Batch, Step
 from .summary import Summary, summarise
@@ -84,7 +84,7 @@ class _Fetcher:
     shaper: Shaper | None
 
     def __getitem__(self, ticket: _Ticket) -> tuple[Any, _Ticket]:
-        with nullcontext() if ticket.seed is None else borrowed(ticket.seed):
+        with nullcontext() if ticket.seed is None else fork_rng(ticket.seed):
             inputs = self.collate(fetch_rows(self.dataset, ticket.guide + ticket.rows))
         if ticket.guide and isinstance(inputs, Mapping):
             inputs = select_lines(inputs, range(1, len(ticket.rows) + 1))
@@ -138,7 +138,7 @@ class TableLoader(StepLoader[Position]):
             return None
 
         def collated(rows: list[int]) -> Any:
-            with borrowed(0):
+            with fork_rng(0):
                 return trial_batch(self.dataset, rows, collate)
 
         allow_compiling(self.settings.max_shapes)
@@ -191,7 +191,7 @@ class TableLoader(StepLoader[Position]):
         table = self.planner.table
         numbers = table.kept[np.linspace(0, len(table.kept) - 1, SAMPLE_ROWS).astype(int)]
         longest = table.kept[np.argmax(table.costs[table.kept])]
-        with borrowed(0):
+        with fork_rng(0):
             numbers = list(dict.fromkeys([int(longest), *numbers.tolist()]))
             rows = fetch_rows(scratch_copy(self.dataset), numbers)
         return Sample(rows, on_global_generators(self.collate_fn))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from . import job
+from ..base.ranks import in_process_group
 
 
 def step_weights(counts: Sequence[float], total: float, ranks: int) -> list[float]:
@@ -25,7 +25,7 @@ def loss_weights(counts: Sequence[float], group: "dist.ProcessGroup | None" = No
         group (`ProcessGroup`, *optional*): The data-parallel group, if it is not the default one.
     """
     numbers = [float(count) for count in counts]
-    if not job.in_process_group():
+    if not in_process_group():
         return step_weights(numbers, sum(numbers), 1)
     device = "cpu" if "gloo" in dist.get_backend(group) else torch.accelerator.current_accelerator()
     total = torch.tensor(sum(numbers), dtype=torch.float64, device=device)

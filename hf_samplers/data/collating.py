@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from ..lengths.sources import is_a
+from ..loss.counts import tensor_in
 from ..planning import cost
 from ..planning.settings import Settings
 from .step import Step
-from .units import tensor_in
 
 Collator = Callable[[list[Any]], Any]
 

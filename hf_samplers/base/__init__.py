@@ -1,0 +1,1 @@
+"""The bottom layer: small tools that every other package may use."""

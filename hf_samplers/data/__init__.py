@@ -1,0 +1,1 @@
+"""Batch samplers, and the loaders that turn their batches into whole steps."""

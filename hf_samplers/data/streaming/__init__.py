@@ -1,0 +1,1 @@
+"""Batches from iterable data sets, whose lengths are known only as they are read."""

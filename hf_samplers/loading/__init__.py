@@ -1,1 +1,0 @@
-"""Data loaders that know their position, and Accelerate's checkpoint hooks."""

@@ -1,0 +1,1 @@
+"""How a loss splits over batches, and the weights that give one big batch's gradient."""

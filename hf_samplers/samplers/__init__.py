@@ -1,1 +1,0 @@
-"""Torch samplers: batch samplers over a plan, index samplers and streams."""
