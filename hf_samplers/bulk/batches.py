@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ..batch import select_rows
 from ..data.tables import fetch_rows
 from ..lengths.units import LENGTH, TOKENS
-from ..loss.sample import select_lines
 from ..planning.table import CostTable
 from .collating import Narrowing
 from .masks import Masks, find_masks, sequences_in
@@ -68,7 +68,7 @@ class Fetcher:
         if guide:
             rows = rows[1:]
             if isinstance(inputs, Mapping):
-                inputs = select_lines(inputs, range(1, len(rows) + 1))
+                inputs = select_rows(inputs, range(1, len(rows) + 1))
             else:
                 inputs = self.collate(rows, uneven=False)
         return Batch(numbers, inputs, find_masks(inputs, rows, self.columns))

@@ -9,10 +9,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ..base.log import logger
+from ..batch import IGNORED
 from ..data.collating import Collator
 from ..lengths.columns import MASK
 from ..lengths.units import TOKENS
-from ..loss.counts import IGNORED
 
 _MODEL_INPUTS = (TOKENS, MASK, "token_type_ids", "input_values", "input_features")
 

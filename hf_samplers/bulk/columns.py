@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .masks import to_numpy
+from ..base.arrays import to_numpy
 
 
 def is_array(value: Any) -> bool:

@@ -4,43 +4,21 @@ Fingerprints won't do: they describe how data was made, and may differ from proc
 """
 
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
-from datasets.fingerprint import Hasher
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from ..base.digest import digest, digest_table
 from ..lengths.fetching import fetch
 from ..lengths.sources import is_a, is_plain_table
-from .masks import to_numpy
 
 _CHUNK_ROWS = 256
 _SPOT_ROWS = 16
-
-
-class _Values(pickle.Pickler):
-    """Writes equal values alike, wherever they lie in memory."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor | np.ndarray):
-            array = to_numpy(value)
-            data = array.tolist() if array.dtype == object else array.tobytes()
-            return tuple, ((array.dtype.str, array.shape, data),)
-        return (dict, (dict(value),)) if isinstance(value, Mapping) else NotImplemented
-
-
-def digest(value: Any) -> int:
-    hasher = Hasher()
-    pickler = _Values(SimpleNamespace(write=hasher.m.update), protocol=5)
-    pickler.fast = True  # or it would note which strings are one object
-    pickler.dump(value)
-    return hasher.m.intdigest()
 
 
 def _digest_of_fetched(rows: Iterable[Any]) -> Any:
@@ -88,13 +66,4 @@ class Content:
             return digest(list(map(self.source.__getitem__, rows)))
         if not is_plain_table(self.source):
             return fetch(self.source, _digest_of_fetched, rows)  # type: ignore[return-value]
-        table = self.source[rows]
-        # Taking the rows lays them out afresh, whatever chunks and offsets they came from.
-        table = table.select(sorted(table.column_names)).take(np.arange(len(table)))
-        hasher = Hasher()
-        hasher.m.update(
-            str(list(zip(table.column_names, table.schema.types, strict=True))).encode()
-        )
-        for batch in table.to_batches():
-            hasher.m.update(pa.py_buffer(batch.serialize()))
-        return hasher.m.intdigest()
+        return digest_table(self.source[rows])

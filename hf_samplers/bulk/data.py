@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..base.digest import digest
 from ..lengths.reader import LengthReader
 from ..lengths.sources import check_one_split, is_stream
 from ..planning.settings import Settings
 from ..planning.table import CostTable
-from .content import Content, digest
+from .content import Content
 
 
 @dataclass(frozen=True)

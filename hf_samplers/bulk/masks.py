@@ -6,19 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.arrays import to_numpy
 from ..lengths.columns import MASK
 from ..lengths.units import TOKENS
 from .collating import holds_numbers
 
 Masks = dict[str, np.ndarray]  # each of shape (rows, width), under its name in the batch or rows
-
-
-def to_numpy(values: Any) -> np.ndarray:
-    if not torch.is_tensor(values):
-        return np.asarray(values)
-    if values.is_floating_point() and values.dtype not in (torch.float16, torch.float64):
-        values = values.float()  # neither NumPy nor Arrow has bfloat16
-    return values.numpy(force=True)
 
 
 def _named(value: Any) -> Mapping[str, Any]:

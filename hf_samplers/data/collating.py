@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..batch import tensor_in
 from ..lengths.sources import is_a
-from ..loss.counts import tensor_in
 from ..planning import cost
 from ..planning.settings import Settings
 from .step import Step

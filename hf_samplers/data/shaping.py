@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..loss.counts import tensor_in
+from ..batch import tensor_in
 
 
 @dataclass(frozen=True)

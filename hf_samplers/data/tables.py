@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from ..base.rng import fork_rng
-from ..loss.sample import SAMPLE_ROWS, Sample, scratch_copy, select_lines
+from ..batch import select_rows
+from ..loss.sample import SAMPLE_ROWS, Sample, scratch_copy
 from ..planning import advice, cost, seeds
 from ..planning.bookmark import Bookmark
 from ..planning.planner import Planner
@@ -87,7 +88,7 @@ class _Fetcher:
         with nullcontext() if ticket.seed is None else fork_rng(ticket.seed):
             inputs = self.collate(fetch_rows(self.dataset, ticket.guide + ticket.rows))
         if ticket.guide and isinstance(inputs, Mapping):
-            inputs = select_lines(inputs, range(1, len(ticket.rows) + 1))
+            inputs = select_rows(inputs, range(1, len(ticket.rows) + 1))
         if self.shaper is not None and ticket.widths is not None:
             inputs = self.shaper.widened(inputs, ticket.widths)
         return inputs, ticket

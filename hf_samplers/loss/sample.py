@@ -14,8 +14,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..base.rng import fork_rng
+from ..batch import batch_rows, select_rows, tensor_in
 from ..lengths.sources import is_a
-from .counts import lines_of, tensor_in
 
 SAMPLE_ROWS = 16
 _COPIED_UP_TO = 100_000  # items; anything larger is data, and no tally
@@ -49,24 +49,6 @@ def _copied(value: Any, depth: int = 3) -> Any:
     return twin
 
 
-def select_lines(inputs: Mapping[str, Any], lines: Sequence[int]) -> dict[str, Any]:
-    """Some rows of a collated batch, without the padding on the right that none of them needs."""
-    count, chosen = lines_of(inputs), dict(inputs)
-    for name, value in inputs.items():
-        if torch.is_tensor(value) and value.ndim and len(value) == count:
-            chosen[name] = value[list(lines)]
-        elif isinstance(value, list) and len(value) == count:
-            chosen[name] = [value[line] for line in lines]
-    mask = tensor_in(chosen, "attention_mask")
-    if mask is None or mask.ndim != 2:
-        return chosen
-    width = int(mask.any(dim=0).nonzero().max()) + 1 if mask.any() else 1
-    for name, value in chosen.items():
-        if torch.is_tensor(value) and value.shape[:2] == mask.shape:
-            chosen[name] = value[:, :width].contiguous()
-    return chosen
-
-
 @dataclass(frozen=True, eq=False)
 class Sample:
     """If the data's longest row is known, it is the first of `rows`."""
@@ -98,7 +80,7 @@ class Sample:
         """A batch in which each row is as in every other, though the collator masks at random."""
         if self._drawn is None:
             return self.collated(numbers)
-        return select_lines(self._drawn, numbers)
+        return select_rows(self._drawn, numbers)
 
     @cached_property
     def _drawn(self) -> Any:
@@ -106,7 +88,7 @@ class Sample:
         first = second = None
         with fork_rng(0), suppress(Exception):
             first, second = (collate(self._copies(range(len(self.rows)))) for _ in range(2))
-        if not isinstance(first, Mapping) or lines_of(first) != len(self.rows):
+        if not isinstance(first, Mapping) or batch_rows(first) != len(self.rows):
             return None
         pairs = zip(tree_leaves(dict(first)), tree_leaves(dict(second or {})), strict=False)
         return None if all(a.equal(b) for a, b in pairs if torch.is_tensor(a)) else first

@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..batch import tensor_in
 from ..padding.rehearsal import Steady, traceless
-from .counts import SHIFTED, count_items, likely_units, tensor_in
+from .counts import SHIFTED, count_items, likely_units
 from .sample import Sample
 
 # What to pass as num_items_in_batch: Trainer's count, twice that, none, or this number.

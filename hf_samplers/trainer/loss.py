@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from ..base.overrides import overriding
+from ..batch import IGNORED
 from ..data.step import Batch, Step
 from ..data.world import World
-from ..loss.counts import IGNORED
 from ..loss.splitting import LossRule
 from .standins import BatchAccelerator
 

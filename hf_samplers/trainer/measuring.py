@@ -17,15 +17,12 @@ from ..data.collating import BatchLayout
 from ..data.streaming.source import from_datasets
 from ..lengths.checks import warn_if_padded
 from ..lengths.columns import DEFAULT_COLUMNS, ColumnChoice, first_of
+from ..lengths.pairs import PAIRS, as_pairs, pair_columns
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
 from ..lengths.sources import is_a, is_quick_to_measure, is_stream, real_lengths, row_count
 from ..planning.table import UnknownLengths
 from .fields import option
-
-_ANSWERS = ["chosen_ids", "rejected_ids"]
-_PREFERENCE = ["prompt_ids", *_ANSWERS]  # a reward model's answers include the prompt
-PAIRS = "preference pairs"  # stands in for a column name
 
 
 @dataclass(frozen=True)
@@ -34,8 +31,8 @@ class _ModelColumns:
     has_target: bool
 
     def __call__(self, present: Sequence[str]) -> list[str]:
-        if all(name in present for name in _ANSWERS) and "length" not in present:
-            return [name for name in _PREFERENCE if name in present]
+        if names := pair_columns(present):
+            return names
         if self.has_target and "labels" in present:
             if self.main_input is None:
                 return ["labels"]
@@ -46,22 +43,13 @@ class _ModelColumns:
         return first_of(["length", self.main_input or "input_ids", *DEFAULT_COLUMNS], present)
 
 
-def _as_pairs(max_length: int | None, lengths: np.ndarray, names: list[str]) -> Measured:
-    """Chosen and rejected each follow the prompt, and are padded together in one tensor."""
-    if set(names) not in ({*_PREFERENCE}, {*_ANSWERS}):
-        return lengths, names
-    is_answer = np.isin(names, _ANSWERS)
-    longer = lengths[:, ~is_answer].sum(axis=1) + lengths[:, is_answer].max(axis=1)
-    return 2 * (longer if max_length is None else np.minimum(longer, max_length)), [PAIRS]
-
-
 def length_reader_for(
     args: Any, model: Any, collator: Any, function: RowLength | None
 ) -> LengthReader:
     named = option(args, "length_columns")
     if named is None and args.length_column_name not in (None, "length"):
         named = args.length_column_name
-    pairs = partial(_as_pairs, getattr(collator, "max_length", None))
+    pairs = partial(as_pairs, getattr(collator, "max_length", None))
     if function is not None or named is not None:
         pads_together = any(
             is_a(collator, f"trl.trainer.{name}_trainer", "DataCollatorForPreference")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
+from ..batch import tensor_in
 from ..data.loader import StepLoader
-from ..loss.counts import tensor_in
 from ..planning import advice
 from .feed import StepFeed
 from .fields import option

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..batch import tensor_in
 from ..data.loader import StepLoader
 from ..data.step import Step
-from ..loss.counts import tensor_in
 from ..padding import Skipper
 from ..planning.metrics import Usage
 from ..planning.plan import Batches

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.loader import StepLoader
 from ..data.outputs import PADDING, each, in_row_order, take_rows
-from .measuring import PAIRS
+from ..lengths.pairs import PAIRS
 
 
 def by_row(value: Any, loader: StepLoader[Any], is_output: bool = True) -> Any:
