@@ -15,6 +15,8 @@ from accelerate import Accelerator
 import hf_samplers as h
 
 from . import models as m
+from .bulk.jobs import Noting, expected, table
+from .ranks import on_ranks
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LENGTHS = np.array(m.uneven(90, 2, 60))
@@ -76,11 +78,60 @@ RUNS = {
     "budget": (DATA, {"max_tokens_per_batch": 150}),
     "stream": (DATA.to_iterable_dataset(3), {"max_steps": 9}),
 }
+SOURCES = ["web", "code", "web"] * 30
+MANY_BATCHES = {"num_replicas": 130, "accumulation_steps": 2, "rank": 7, "allow_fillers": True}
+MANY_LENGTHS = np.array(m.uneven(6000, 2, 600))
+FORMAT_2_MAKERS = {
+    **MAKERS,
+    "shapes": lambda: h.TokenBudgetBatchSampler(LENGTHS, 200, max_shapes=4, **RANKS),
+    "shapes of two columns": lambda: h.TokenBudgetBatchSampler(PAIRS, 400, max_shapes=5, **RANKS),
+    "a mixture by shares": lambda: h.TokenBudgetBatchSampler(
+        LENGTHS, 200, mixture_column=SOURCES, mixture_shares={"web": 1, "code": 3}, **RANKS
+    ),
+    "a mixture by temperature": lambda: h.BalancedBatchSampler(
+        LENGTHS, 4, mixture_column=SOURCES, mixture_temperature=2, **RANKS
+    ),
+    "a cost for each column": lambda: h.TokenBudgetBatchSampler(
+        PAIRS, 400, cost=["padded", "sum"], **RANKS
+    ),
+    "large steps": lambda: h.BalancedBatchSampler(MANY_LENGTHS, 3, **MANY_BATCHES),
+    "large steps by sums": lambda: h.BalancedBatchSampler(
+        MANY_LENGTHS, 3, cost="sum", **MANY_BATCHES
+    ),
+    "large steps of two columns": lambda: h.BalancedBatchSampler(
+        np.stack([MANY_LENGTHS, MANY_LENGTHS[::-1]], axis=1), 3, **MANY_BATCHES
+    ),
+}
+# The ranks, the data and the options of each run.
+FORMAT_2_RUNS = {
+    "default": (1, DATA, {"per_device_train_batch_size": 4}),
+    "default_on_two_ranks": (2, DATA, {"per_device_train_batch_size": 4}),
+    "budget": (1, DATA, {"max_tokens_per_batch": 150}),
+    "budget_in_real_tokens": (1, DATA, {"max_tokens_per_batch": 150, "batch_cost": "sum"}),
+    "shapes": (1, DATA, {"max_tokens_per_batch": 150, "max_shapes": 4}),
+    "mixture": (
+        1,
+        DATA.add_column("source", SOURCES),
+        {"max_tokens_per_batch": 150, "mixture_column": "source", "mixture_temperature": 2},
+    ),
+    "stream": (1, DATA.to_iterable_dataset(3), {"max_steps": 9}),
+}
 EACH_RUN = {"num_train_epochs": 2, "gradient_accumulation_steps": 2}
 
 
 def recorded(name):
     return json.loads((FIXTURES / name).read_text())
+
+
+def checkpoint(name, output_dir):
+    """A saved checkpoint at step 3, with the weights that the fixtures leave out."""
+    folder = shutil.copytree(FIXTURES / name, output_dir / "checkpoint-3")
+    m.llama().save_pretrained(folder)
+    return folder
+
+
+def batches_of(run):
+    return [rows for _, rows in run["seen"]]
 
 
 @pytest.mark.parametrize("case", recorded("format_1.json")["cases"], ids=lambda case: case["class"])
@@ -104,11 +155,42 @@ def test_a_state_of_each_other_kind(name):
 @pytest.mark.filterwarnings("ignore:The checkpoint holds no")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_trainers_checkpoint(name, tmp_path):
-    folder = shutil.copytree(FIXTURES / "format_1_checkpoints" / name, tmp_path / "checkpoint-3")
-    m.llama().save_pretrained(folder)
+    folder = checkpoint(f"format_1_checkpoints/{name}", tmp_path)
     data, options = RUNS[name]
     run = m.train(tmp_path, data, {**options, **EACH_RUN}, resume=True)
-    assert [rows for _, rows in run["seen"]] == json.loads((folder / "rest.json").read_text())
+    assert batches_of(run) == json.loads((folder / "rest.json").read_text())
     saved = torch.load(folder / "training_args.bin", weights_only=False)
     assert type(saved) is h.SortishTrainingArguments
     assert options.items() <= saved.to_dict().items()
+
+
+@pytest.mark.filterwarnings("ignore:Replaying")
+@pytest.mark.parametrize("name", FORMAT_2_MAKERS)
+def test_a_state_of_format_2(name):
+    case, resumed = recorded("format_2.json")[name], FORMAT_2_MAKERS[name]()
+    resumed.load_state_dict(case["state"])
+    assert list(resumed) == case["rest"]
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint holds no")
+@pytest.mark.parametrize("name", FORMAT_2_RUNS)
+def test_a_trainers_checkpoint_of_format_2(name, tmp_path):
+    folder = checkpoint(f"format_2_checkpoints/{name}", tmp_path)
+    assert json.loads((folder / "sampler_run.json").read_text())["findings"]["layout"]
+    ranks, data, options = FORMAT_2_RUNS[name]
+    resume = (tmp_path, data, {**options, **EACH_RUN}, True)
+    runs = on_ranks(ranks, m.train, *resume) if ranks > 1 else [m.train(*resume)]
+    assert list(map(batches_of, runs)) == json.loads((folder / "rest.json").read_text())
+    saved = torch.load(folder / "training_args.bin", weights_only=False)
+    assert type(saved) is h.SortishTrainingArguments
+    assert options.items() <= saved.to_dict().items()
+
+
+@pytest.mark.parametrize("kind", ["table", "list"])
+@pytest.mark.parametrize("name", ["finished", "half_finished"])
+def test_a_cache_of_map_in_batches(name, kind, tmp_path):
+    folder = shutil.copytree(FIXTURES / "caches" / f"{name}_{kind}", tmp_path / "cache")
+    data, function = table(24) if kind == "table" else table(24).to_list(), Noting()
+    result = h.map_in_batches(data, function, max_tokens=100, cache_dir=folder)
+    assert result.to_dict() == expected(data)
+    assert sorted(function.rows) == json.loads((folder / "rest.json").read_text())
