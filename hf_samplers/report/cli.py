@@ -64,8 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _report(options: argparse.Namespace) -> str:
     import datasets
 
+    from .columns import length_table
     from .files import open_rows
-    from .reading import length_table
     from .summary import make_report
     from .tokens import BadRowError
 
@@ -85,7 +85,7 @@ def _report(options: argparse.Namespace) -> str:
             tokenizer=options.tokenizer or None,
         )
     except BadRowError as error:
-        raise ValueError(f"{rows.place(error.row)} {error.problem}") from error
+        raise ValueError(f"{rows.locate(error.row)} {error.problem}") from error
     if options.plot:
         report.plot(options.plot)
     return json.dumps(report.to_dict(), indent=2) if options.json else str(report)

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,9 @@ from ..planning.plan import Batches
 from ..planning.planner import Planner
 from ..planning.settings import Settings
 from ..planning.table import CostTable
+from .measuring import ReadTokens
+
+_PREFIX_ROWS = 2000  # the share of repeated tokens is measured on about this many
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,32 +76,47 @@ def at_random(lengths: np.ndarray, settings: Settings, stored: np.ndarray | None
 
 
 def plain_swap(lengths: np.ndarray, settings: Settings) -> Outcome:
-    """The stock Trainer's steps without their padding, each dealt evenly to its batches."""
-    dealt = replace(settings, strategy="balanced", max_batch_size=settings.batch_size, cost="sum")
-    return planned(lengths, dealt)
+    """The stock Trainer's steps without their padding, each split evenly over its batches."""
+    balanced = replace(
+        settings, strategy="balanced", max_batch_size=settings.batch_size, cost="sum"
+    )
+    return planned(lengths, balanced)
+
+
+def shared_prefixes(batches: Batches, read_tokens: ReadTokens, max_length: Any) -> float:
+    """The share of the tokens that is saved by computing a batch's common prefixes once."""
+    total = repeated = 0
+    for batch in np.flatnonzero((batches.starts < _PREFIX_ROWS) & (batches.sizes > 0)).tolist():
+        sequences = read_tokens(batches.batch(batch).tolist())
+        # In sorted order, a sequence shares its longest prefix with the one before it.
+        ordered = sorted(sequence[:max_length] for sequence in sequences)
+        total += sum(map(len, ordered))
+        for one, other in pairwise(ordered):
+            agree = np.equal(one[: len(other)], other[: len(one)])
+            repeated += int(np.logical_and.accumulate(agree).sum())
+    return repeated / total if total else 0.0
+
+
+def with_budget(settings: Settings, budget: float) -> Settings:
+    return replace(
+        settings, strategy="token_budget", batch_size=None, max_tokens=budget, oversize="alone"
+    )
 
 
 def budget_for_steps(lengths: np.ndarray, settings: Settings, steps: int) -> float:
     """About the smallest budget that takes at most `steps` steps, longer rows running alone."""
     costs = lengths.reshape(len(lengths), -1).sum(axis=1)
-    parts = 1 if lengths.dtype.kind == "i" else 100  # the budget is whole tokens, or hundredths
+    scale = 1 if lengths.dtype.kind == "i" else 100  # the budget is whole tokens, or hundredths
 
     def fits(budget: int) -> bool:
-        trial = replace(
-            settings,
-            strategy="token_budget",
-            batch_size=None,
-            max_tokens=budget / parts,
-            oversize="alone",
-        )
-        return planner_for(lengths, trial).steps <= steps
+        return planner_for(lengths, with_budget(settings, budget / scale)).steps <= steps
 
     even = costs.sum(dtype=float) / (steps * settings.batches_per_step)
-    low = high = max(1, math.ceil(even * parts))
+    low = high = max(1, math.ceil(even * scale))
     stride = max(1, low // 32)
     while not fits(high):
         low, high, stride = high + 1, high + stride, stride * 2
     while high - low > high // 1000:
         middle = (low + high) // 2
         low, high = (low, middle) if fits(middle) else (middle + 1, high)
-    return high / parts
+    return high / scale

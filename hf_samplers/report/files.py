@@ -29,13 +29,13 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the first that fits is taken
 
 
 @dataclass(frozen=True)
-class Rows:
+class FileRows:
     """The rows of several sources as one table, and how many each source gave."""
 
     table: pa.Table
     counts: list[tuple[Path, int]]
 
-    def place(self, row: int) -> str:
+    def locate(self, row: int) -> str:
         """Where the user finds a row of the table."""
         for path, count in self.counts:
             if row < count:
@@ -47,12 +47,12 @@ class Rows:
         return f"{path}: data row {row + 1}"
 
 
-def open_rows(sources: Sequence[str], split: str) -> Rows:
+def open_rows(sources: Sequence[str], split: str) -> FileRows:
     """Files of one layout, a folder of them, a saved data set, or a data set on the Hub."""
     parts = [part for source in sources for part in _open(source, split)]
     check_row_count(sum(len(table) for _, table in parts))
     whole = pa.concat_tables([table for _, table in parts], promote_options="permissive")
-    return Rows(whole, [(path, len(table)) for path, table in parts])
+    return FileRows(whole, [(path, len(table)) for path, table in parts])
 
 
 def _format(path: Path) -> str | None:
@@ -97,7 +97,7 @@ def _read_file(path: Path) -> pa.Table:
     try:
         if kind == "Parquet":
             return pq.read_table(pa.BufferReader(_unpacked(path)))
-        return read_csv(_text(path, newline="")) if kind == "CSV" else _read_json(path)
+        return read_csv(_text(path, newline="").read()) if kind == "CSV" else _read_json(path)
     except Exception as error:
         raise ValueError(f"Can't read {path} as {kind}: {error}") from error
 

@@ -1,122 +1,164 @@
 """The lengths of data as people have it: tokenised, stored with its padding, or still text."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
+from tqdm.auto import tqdm
 
+from ..base.log import logger
 from ..lengths.checks import checked
 from ..lengths.columns import DEFAULT_COLUMNS, MASK, ColumnChoice
+from ..lengths.pairs import ANSWERS, PAIRS, PROMPT, as_pairs, pair_columns
 from ..lengths.reader import LengthReader
 from ..lengths.sources import is_plain_table, real_lengths, row_count
-from . import tokens
+from .tokens import TEMPLATE_COLUMNS, Row, RowTokenizer, dialogue_columns, is_chat
 
 _MASK_ROWS = 16  # looked at, before a second pass over rows that are slow to fetch
+_TOKENIZER_ROWS = 1000
+
+# From the numbers of a batch's rows to the sequences of tokens that the model gets.
+ReadTokens = Callable[[list[int]], list[list[int]]]
 
 
 @dataclass(frozen=True, eq=False)
-class Lengths:
+class Measurement:
     real: np.ndarray
     stored: np.ndarray  # with the padding that the rows hold
     columns: list[str]
+    read_tokens: ReadTokens | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
     def is_padded(self) -> bool:
         return bool((self.stored > self.real).any())
 
-    def cut_to(self, limit: float) -> "Lengths":
-        most = int(limit) if limit.is_integer() else limit
-        return replace(self, real=np.minimum(self.real, most), stored=np.minimum(self.stored, most))
 
-
-def measure(data: Any, columns: Any, tokenizer: Any, max_length: float | None) -> Lengths:
+def measure(data: Any, columns: Any, tokenizer: Any, max_length: Any) -> Measurement:
     """`make_report`'s arguments of these names, as lengths."""
     row_count(data)
-    first = {} if callable(columns) else next(_rows(data), {})
-    if first and (texts := _text_columns(first, columns, tokenizer is not None)):
-        if tokenizer is None:
-            raise tokens.needs_tokenizer(texts)
-        chat = any(tokens.is_chat(name, first[name]) for name in texts)
-        counts = checked(tokens.count_tokens(_rows(data, texts), len(data), texts, chat, tokenizer))
-        found = Lengths(counts, counts, ["length"], [tokens.described(texts, chat)])
-    else:
-        lengths, names = LengthReader.of(columns).dataset(data)
-        found = (
-            _unpadded(data, lengths, names) if MASK in first else Lengths(lengths, lengths, names)
-        )
-    if max_length is not None:
-        found = found.cut_to(max_length)
-    if found.notes and (longer := int((found.real > tokenizer.model_max_length).sum())):
-        found.notes.append(
+    first = {} if callable(columns) else first_row(data)
+    if first and (names := _text_columns(first, columns, tokenizer is not None)):
+        return _measure_text(data, RowTokenizer(tokenizer, names, first), max_length)
+    if columns is None:
+        columns = pair_columns(list(first)) or None
+    lengths, names = as_pairs(max_length, *LengthReader.of(columns).dataset(data))
+    if names == [PAIRS]:
+        return Measurement(lengths, lengths, names, partial(_stored_pairs, data))
+    real, stored = _real_and_stored(data, lengths, names) if MASK in first else (lengths, lengths)
+    has_tokens = "input_ids" in first and names in (["input_ids"], ["length"], [MASK])
+    read_tokens = partial(_stored_tokens, data) if has_tokens else None
+    return Measurement(_cut(real, max_length), _cut(stored, max_length), names, read_tokens)
+
+
+def _cut(lengths: np.ndarray, max_length: Any) -> np.ndarray:
+    return lengths if max_length is None else np.minimum(lengths, max_length)
+
+
+def _measure_text(data: Any, tokenize: RowTokenizer, max_length: Any) -> Measurement:
+    data = _only(data, tokenize.names + TEMPLATE_COLUMNS)
+    rows = enumerate(tqdm(_rows(data), "Tokenising", len(data), leave=False, unit="row"))
+    counts: list[int] = []
+    while batch := list(islice(rows, _TOKENIZER_ROWS)):
+        counts += map(len, tokenize(batch))
+    lengths, names = _cut(checked(counts), max_length), ["length"]
+    notes = [tokenize.description()]
+    if warning := tokenize.warning():
+        logger.warning(warning)  # --json prints no notes
+        notes.append(warning)
+    if longer := (lengths.reshape(len(data), -1) > tokenize.limit).any(axis=1).sum():
+        notes.append(
             f"{longer:,} rows exceed the tokenizer's limit. If you truncate them for training, "
-            f"pass --max-length {tokenizer.model_max_length} (max_length= in Python)."
+            f"pass --max-length {tokenize.limit} (max_length= in Python)."
         )
-    return found
+    if len(lengths) > len(data):
+        lengths, names = as_pairs(max_length, lengths.reshape(-1, 2), ANSWERS)
+
+    def read_tokens(numbers: list[int]) -> list[list[int]]:
+        return tokenize([(number, _as_dict(data[number])) for number in numbers])
+
+    return Measurement(lengths, lengths, names, read_tokens, notes)
 
 
-def first_row(table: Any) -> Mapping[str, Any]:
-    return next(_rows(table), {})
+def _stored_tokens(data: Any, numbers: list[int]) -> list[list[int]]:
+    data, sequences = _only(data, ["input_ids", MASK]), []
+    for row in map(data.__getitem__, numbers):
+        tokens = row["input_ids"]
+        if not len(tokens) or np.ndim(tokens[0]):  # as in a multiple choice
+            continue
+        sequences.append(list(map(int, compress(tokens, row[MASK]) if MASK in row else tokens)))
+    return sequences
 
 
-def _rows(data: Any, names: list[str] | None = None) -> Iterator[Mapping[str, Any]]:
-    """Rows as dicts, with `names` if given. Nothing, where `data` holds the lengths themselves."""
+def _stored_pairs(data: Any, numbers: list[int]) -> list[list[int]]:
+    rows = map(_only(data, [PROMPT, *ANSWERS]).__getitem__, numbers)
+    return [list(map(int, [*row.get(PROMPT, ()), *row[name]])) for row in rows for name in ANSWERS]
+
+
+def first_row(data: Any) -> Row:
+    """Empty where `data` holds the lengths themselves."""
+    if hasattr(data, "__array__") or hasattr(data, "get_source_len"):
+        return {}
     if is_plain_table(data):
         # Audio and images hold bytes, and are not to be decoded for this.
-        light = [own.name for own in data.data.schema if "binary" not in str(own.type)]
-        kept = [name for name in data.column_names if name in [*(names or light), *tokens.EXTRAS]]
-        yield from data.with_format(None).select_columns(kept)
-    elif not (hasattr(data, "__array__") or hasattr(data, "get_source_len")):
-        for row in map(data.__getitem__, range(len(data))):
-            if isinstance(row, str):
-                yield {"text": row}
-            elif tokens.is_chat("", row):
-                yield {"messages": row}
-            else:
-                yield row if isinstance(row, Mapping) else {}
+        data = _only(data, [own.name for own in data.data.schema if "binary" not in str(own.type)])
+    return next(_rows(data), {})
 
 
-def _text_columns(
-    first: Mapping[str, Any], asked: str | Sequence[str] | None, tokenise: bool
-) -> list[str]:
+def _only(data: Any, names: list[str]) -> Any:
+    """A table with these of its columns, as Python values. Other data sets stay as they are."""
+    if not is_plain_table(data):
+        return data
+    return data.with_format(None, [name for name in data.column_names if name in names])
+
+
+def _rows(data: Any) -> Iterator[Row]:
+    return map(_as_dict, data if is_plain_table(data) else map(data.__getitem__, range(len(data))))
+
+
+def _as_dict(row: Any) -> Row:
+    if isinstance(row, str):
+        return {"text": row}
+    if hasattr(row, "keys"):
+        return row
+    return {"messages": row} if is_chat("", row) else {}
+
+
+def _text_columns(first: Row, asked: str | Sequence[str] | None, tokenise: bool) -> list[str]:
     """The columns that must be tokenised to be measured, if any."""
-    texts = [name for name, cell in first.items() if isinstance(cell, str) or cell is None]
+    texts = [name for name, cell in first.items() if tokenise and isinstance(cell, str | None)]
     if asked is not None:
         names = [asked] if isinstance(asked, str) else list(asked)
-        chats = [name for name in names if name in first and tokens.is_chat(name, first[name])]
-        is_text = chats or (tokenise and set(names) & set(texts))
+        is_text = any(name in texts or is_chat(name, first.get(name, "")) for name in names)
         return ColumnChoice(names)(list(first)) if is_text else []
-    dialogue = tokens.dialogue_columns(first)
-    if not tokenise:
-        return [] if set(first) & set(DEFAULT_COLUMNS) else dialogue
-    if len(dialogue) > 1 and dialogue != tokens.PAIR:
-        raise ValueError(
-            f"There are several chats in a row: {dialogue}. Name those to join with --columns "
-            "(columns= in Python)."
-        )
-    if dialogue or "input_ids" in first:
-        return dialogue
-    return ["text"] if "text" in texts else texts
+    has_lengths = {"input_ids", *ANSWERS} if tokenise else {*DEFAULT_COLUMNS}
+    if has_lengths & set(first):
+        return []
+    return dialogue_columns(first) or (["text"] if "text" in texts else texts)
 
 
-def _unpadded(data: Any, lengths: np.ndarray, names: list[str]) -> Lengths:
+def _real_and_stored(
+    data: Any, lengths: np.ndarray, names: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
     """Tell the real tokens from the stored ones, in the column that the mask belongs to."""
     if not names or names[0] not in (MASK, *DEFAULT_COLUMNS):
-        return Lengths(lengths, lengths, names)
+        return lengths, lengths
     if (real := real_lengths(data)) is not None:
         width = LengthReader.of(MASK).dataset(data)[0]
     elif any(np.ptp(_mask_sizes(data[row])) for row in range(min(len(data), _MASK_ROWS))):
         real, width = LengthReader.of(_mask_sizes).dataset(data)[0].T
     else:
-        return Lengths(lengths, lengths, names)
+        return lengths, lengths
     own, *others = lengths.reshape(len(lengths), -1).T
     if not (np.array_equal(own, width) or np.array_equal(own, real)):
-        return Lengths(lengths, lengths, names)
+        return lengths, lengths
     real, width = (np.column_stack([x, *others]).reshape(lengths.shape) for x in (real, width))
-    return Lengths(real, width, names)
+    return real, width
 
 
-def _mask_sizes(row: Mapping[str, Any]) -> tuple[int, int]:
+def _mask_sizes(row: Row) -> tuple[int, int]:
     mask = np.asarray(row[MASK])
     return int(np.count_nonzero(mask)), mask.size

@@ -3,19 +3,21 @@
 import shlex
 from dataclasses import dataclass
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..planning.settings import Settings
+from .compare import Outcome
 
-_LEGEND = [
-    "random: the stock Trainer. default: the plain swap. token_budget: the budget.",
-    "useful share: real tokens ÷ what all ranks pay for, padding and waiting included.",
-    "speed-up: an estimate from the useful share alone, not a measurement.",
-    "drift: how much the mean row length varies between steps. repeat: batch-mates that meet",
-    "again in the next epoch. peak: the costliest batch ÷ the budget.",
-]
+Figures = dict[str, dict[str, float]]  # by strategy and metric
+
+_CELLS = "{useful_share:.1%} {speed_up:.2f}× {steps:,} {drift:.0%} {repeat:.0%} {peak:.2f}"
+_LEGEND = """random: the stock Trainer. default: the plain swap. token_budget: the budget.
+useful share: real tokens ÷ what all ranks pay for, padding and waiting included.
+speed-up: an estimate from the useful share alone, not a measurement.
+drift: how much the mean row length varies between steps. repeat: rows of a batch that
+meet again in the next epoch. peak: the costliest batch ÷ the budget."""
 _SWAP = """from hf_samplers import SortishTrainer, SortishTrainingArguments
 
 trainer = SortishTrainer(model, args, ...)  # in place of Trainer"""
@@ -26,83 +28,107 @@ class Code:
     text: str
 
 
-Part = str | Code | list[list[str]]  # a paragraph, code, or a table whose first line is the header
-Page = list[Part]
+Table = list[list[str]]  # its first row is the header
+Block = str | Code | Table
 
 
-def page(
-    lengths: np.ndarray,
-    columns: list[str],
-    budget: float,
-    layout: Settings,
-    figures: dict[str, dict[str, float]],
-    notes: list[str],
-    arguments: dict[str, Any],
-) -> Page:
-    table = lengths.reshape(len(lengths), -1)
-    distribution = [["lengths", "min", "median", "mean", "90%", "99%", "max"]]
-    for name, column in zip(columns or ["length"] * table.shape[1], table.T, strict=True):
-        least, median, most_of, nearly_all, most = np.percentile(column, [0, 50, 90, 99, 100])
-        numbers = (least, median, column.mean(), most_of, nearly_all, most)
-        distribution.append(
-            [_shown(name), *(f"{number:,.1f}".removesuffix(".0") for number in numbers)]
-        )
-    strategies = [
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """Prints as text, and shows as a table in a notebook."""
+
+    lengths: np.ndarray
+    columns: list[str]
+    budget: float
+    notes: list[str]
+    arguments: dict[str, Any]  # for SortishTrainingArguments
+    _outcomes: dict[str, Outcome]
+
+    def to_dict(self) -> Figures:
+        """For each strategy: `useful_share`, `drift`, `repeat`, `peak` and `steps`.
+
+        `random` is the stock Trainer, and `default` is `SortishTrainer` with no options.
+        """
+        return {name: outcome.figures(self.budget) for name, outcome in self._outcomes.items()}
+
+    def plot(self, path: str | Path | None = None) -> Any:
+        """A Matplotlib figure of the lengths and the batches, saved to `path` if one is given."""
+        try:
+            from .plots import draw
+        except ImportError as error:
+            raise ImportError("Plots need Matplotlib: pip install matplotlib") from error
+        figure = draw(self.lengths, self.columns, self._outcomes)
+        if path is not None:
+            figure.savefig(path, dpi=110)
+        return figure
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(_as_text, self._blocks()))
+
+    def _repr_html_(self) -> str:
+        content = "".join(map(_as_html, self._blocks()))
+        # The classes keep notebooks from reading dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+
+    def _blocks(self) -> list[Block]:
+        figures, stock = self.to_dict(), self._outcomes["random"].settings
+        arguments = "".join(f"    {name}={value!r},\n" for name, value in self.arguments.items())
+        return [
+            _plain_swap(figures, stock.num_replicas),
+            _budget(figures, self.budget),
+            f"{len(self.lengths):,} rows",
+            _distribution(self.lengths, self.columns),
+            f"One epoch at {stock.num_replicas} × {stock.accumulation_steps} (ranks × accumulation)"
+            f", with a budget of {self.budget:,.15g} or {stock.batch_size:,} rows per batch:",
+            _strategies(figures),
+            _LEGEND,
+            *self.notes,
+            "To paste, for the plain swap:",
+            Code(_SWAP),
+            f"For the suggested batches, set these too. As flags: {_flags(self.arguments)}",
+            "Training arguments:",
+            Code(f"SortishTrainingArguments(\n{arguments})"),
+        ]
+
+
+def _distribution(lengths: np.ndarray, columns: list[str]) -> Table:
+    by_column = lengths.reshape(len(lengths), -1).T
+    table = [["lengths", "min", "median", "mean", "90%", "99%", "max"]]
+    for name, column in zip(columns or ["length"] * len(by_column), by_column, strict=True):
+        least, median, *tail = np.percentile(column, [0, 50, 90, 99, 100])
+        numbers = (least, median, column.mean(), *tail)
+        table.append([_shown(name), *(f"{number:,.1f}".removesuffix(".0") for number in numbers)])
+    return table
+
+
+def _strategies(figures: Figures) -> Table:
+    table = [
         ["strategy", "useful share", "speed-up (estimate)", "steps", "drift", "repeat", "peak"]
     ]
     for name, own in figures.items():
-        strategies.append(
-            [
-                name,
-                f"{own['useful_share']:.1%}",
-                f"{own['useful_share'] / figures['random']['useful_share']:.2f}×",
-                f"{own['steps']:,}",
-                f"{own['drift']:.0%}",
-                f"{own['repeat']:.0%}",
-                f"{own['peak']:.2f}",
-            ]
-        )
-    setting = (
-        f"One epoch at {layout.num_replicas} × {layout.accumulation_steps} (ranks × accumulation), "
-        f"with a budget of {budget:,.15g} or {layout.batch_size:,} rows per batch:"
-    )
-    lines = "".join(f"    {name}={value!r},\n" for name, value in arguments.items())
-    return [
-        _plain_swap(figures, layout),
-        _budget(figures, budget),
-        f"{len(lengths):,} rows",
-        distribution,
-        setting,
-        strategies,
-        "\n".join(_LEGEND),
-        *notes,
-        "To paste, for the plain swap:",
-        Code(_SWAP),
-        f"For the suggested batches, set these too. As flags: {_flags(arguments)}",
-        "Training arguments:",
-        Code(f"SortishTrainingArguments(\n{lines})"),
-    ]
+        speed_up = own["useful_share"] / figures["random"]["useful_share"]
+        table.append([name, *(cell.format(speed_up=speed_up, **own) for cell in _CELLS.split())])
+    return table
 
 
-def _plain_swap(figures: dict[str, dict[str, float]], layout: Settings) -> str:
+def _plain_swap(figures: Figures, ranks: int) -> str:
     before, after = (figures[name]["useful_share"] for name in ("random", "default"))
-    dealt = ". Ranks finish each step together" * (layout.num_replicas > 1)
+    balance = " Ranks finish each step together." if ranks > 1 else ""
     return (
         f"The plain swap: about {after / before:.1f}× as fast. Real tokens are {before:.0%} of "
         f"what the stock Trainer pays for, and {after:.0%} with SortishTrainer in its place. It "
-        f"keeps the steps and the weights, and computes no padding{dealt}. This is an estimate, "
-        "which holds where the trial at start-up accepts your model."
+        f"keeps the steps and the weights, and computes no padding.{balance} This is an estimate, "
+        "which holds if the trainer's checks find that your model can run without its padding."
     )
 
 
-def _budget(figures: dict[str, dict[str, float]], budget: float) -> str:
+def _budget(figures: Figures, budget: float) -> str:
     swap, own = figures["default"], figures["token_budget"]
     return (
         f"What a budget of {budget:,.15g} adds: batches of even size, the costliest "
         f"{own['peak'] * budget:,.0f} where the plain swap's is {swap['peak'] * budget:,.0f}, in "
         f"{own['steps']:,} steps against {swap['steps']:,}. It runs at about "
         f"{own['useful_share'] / swap['useful_share']:.2f}× the plain swap's speed, and doesn't "
-        "depend on the trial. It changes which rows make a step."
+        "depend on those checks. It changes which rows make a step."
     )
 
 
@@ -117,33 +143,24 @@ def _shown(name: str) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def as_text(page: Page) -> str:
-    def aligned(table: list[list[str]]) -> str:
-        first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in table
-        )
-
-    def block(part: Part) -> str:
-        if isinstance(part, Code):
-            return part.text
-        return part if isinstance(part, str) else aligned(part)
-
-    return "\n\n".join(map(block, page))
+def _as_text(block: Block) -> str:
+    if isinstance(block, Code):
+        return block.text
+    if isinstance(block, str):
+        return block
+    first, *others = (max(map(len, column)) for column in zip(*block, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in block
+    )
 
 
-def as_html(page: Page) -> str:
-    def line(cells: list[str], tag: str) -> str:
+def _as_html(block: Block) -> str:
+    def row(cells: list[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    def block(part: Part) -> str:
-        if isinstance(part, Code):
-            return f"<pre>{escape(part.text)}</pre>"
-        if isinstance(part, str):
-            return f"<p>{escape(part)}</p>"
-        body = "".join(line(cells, "td") for cells in part[1:])
-        return f"<table>{line(part[0], 'th')}{body}</table>"
-
-    content = "".join(map(block, page))
-    # The classes keep notebooks from reading dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+    if isinstance(block, Code):
+        return f"<pre>{escape(block.text)}</pre>"
+    if isinstance(block, str):
+        return f"<p>{escape(block)}</p>"
+    body = "".join(row(cells, "td") for cells in block[1:])
+    return f"<table>{row(block[0], 'th')}{body}</table>"

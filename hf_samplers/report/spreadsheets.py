@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from functools import reduce
 from itertools import islice
-from typing import Any, TextIO
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -19,35 +19,44 @@ _HEAD_CHARACTERS, _HEAD_ROWS = 1 << 20, 200
 Records = list[list[str]]
 
 
-def read_csv(file: TextIO) -> pa.Table:
+def read_csv(text: str) -> pa.Table:
     """Every cell as text, without titles and blank rows."""
-    head = file.read(_HEAD_CHARACTERS)
+    head = text[:_HEAD_CHARACTERS]
     separator = _separator(head)
-    records = _records(head, separator)
+    quoting = _quoting(text, separator)
+    records = _records(head, separator, quoting)
     start = _first_row(records)
-    named = not _all_numbers(records[start])
-    cells = records[start]
-    names = [cell if cell and named else f"column {n}" for n, cell in enumerate(cells, 1)]
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"it has two columns named {twice[0]!r}. Rename one.")
-    for row, record in enumerate(records[start:], start + 1):
-        if _width(record) > len(names):
-            raise ValueError(
-                f"row {row} has {_width(record)} cells, and the header has {len(names)}. "
-                f"Quote the cells that hold {separator!r}."
-            )
-    file.seek(0)
+    has_header = not _all_numbers(records[start])
+    header = (
+        records[start] if has_header else [f"column {n + 1}" for n in range(len(records[start]))]
+    )
+    _check_header(header, records, start, separator)
     frame = pd.read_csv(
-        file,
+        io.BytesIO(text.encode()),
         sep=separator,
-        skiprows=start + named,
-        names=names,
+        quoting=quoting,
+        skiprows=start + has_header,
+        names=[name or position for position, name in enumerate(header)],
         index_col=False,
-        usecols=[name for name, cell in zip(names, cells, strict=True) if cell or not named],
+        usecols=[position for position, name in enumerate(header) if name],
         dtype=str,
         keep_default_na=False,
     )
-    table = pa.Table.from_pandas(frame, pa.schema(dict.fromkeys(frame, pa.string())))
+    return _data_rows(pa.Table.from_pandas(frame, pa.schema(dict.fromkeys(frame, pa.string()))))
+
+
+def _check_header(header: list[str], records: Records, start: int, separator: str) -> None:
+    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise ValueError(f"it has two columns named {twice[0]!r}. Rename one.")
+    for row, record in enumerate(records[start:], start + 1):
+        if _width(record) > len(header):
+            raise ValueError(
+                f"row {row} has {_width(record)} cells, and the header has {len(header)}. "
+                f"Quote the cells that hold {separator!r}."
+            )
+
+
+def _data_rows(table: pa.Table) -> pa.Table:
     filled = (pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in table.columns)
     table = table.filter(reduce(pc.or_kleene, filled))
     if not len(table):
@@ -59,9 +68,29 @@ def read_csv(file: TextIO) -> pa.Table:
     return table
 
 
-def _records(head: str, separator: str) -> Records:
+def _quoting(text: str, separator: str) -> Any:
+    """Whether quotation marks enclose cells, or are ordinary characters as in GLUE's files."""
+    inside = rf"[^{separator}\r\n]"
+    # A mark that starts a cell, up to the next one that is not doubled, and what follows that.
+    quotes = re.findall(rf'(?<!{inside})"([^"]*(?:""[^"]*)*)(" *(?!{inside}))?', text)
+    unclosed = [content for content, end in quotes if not end]
+    if not unclosed and not any(separator in own and "\n" in own for own, _ in quotes):
+        return csv.QUOTE_MINIMAL
+    separators_per_line = {line.count(separator) for line in text.split("\n")} - {0}
+    if len(separators_per_line) == 1 or (unclosed and separator == "\t"):
+        return csv.QUOTE_NONE
+    if runaway := next((content for content in unclosed if "\n" in content), None):
+        line = text.count("\n", 0, text.index(f'"{runaway}')) + 1
+        raise ValueError(
+            f"line {line} opens a quotation mark that doesn't close at the end of a cell. "
+            "Quote that cell, and double the marks in it."
+        )
+    return csv.QUOTE_MINIMAL
+
+
+def _records(head: str, separator: str, quoting: Any) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), _HEAD_CHARACTERS))
-    reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
+    reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator, quoting=quoting)
     return [[cell.strip() for cell in record] for record in islice(reader, _HEAD_ROWS)]
 
 
@@ -76,16 +105,17 @@ def _all_numbers(record: list[str]) -> bool:
 def _separator(head: str) -> str:
     """Libraries' sniffers split a column at its decimal commas, which gives wrong lengths."""
 
-    def evidence(separator: str) -> float:
-        records = list(filter(any, _records(head, separator))) or [[]]
+    def evidence(dialect: tuple[str, int]) -> float:
+        records = list(filter(any, _records(head, *dialect))) or [[]]
         start = _first_row(records)
         # Decimal commas split the rows of a table, but not its header.
         if _width(records[start]) <= 1 or (start and _all_numbers(records[start])):
             return 0
         return sum(len(record) == len(records[start]) for record in records[start:]) / len(records)
 
-    if evidence(best := max("\t;,|", key=evidence)):
-        return best
+    dialects = [("\t", csv.QUOTE_NONE), *((mark, csv.QUOTE_MINIMAL) for mark in "\t;,|")]
+    if evidence(best := max(dialects, key=evidence)):
+        return best[0]
     # There is one column, whose lines may still end with a separator.
     ends = {";": r";\s*$", ",": r"\d,\s*$"}
     return next((mark for mark, end in ends.items() if re.search(end, head, re.M)), "\t")

@@ -1,72 +1,31 @@
-"""The report: measured outcomes, and the settings that they suggest."""
+"""`make_report`: measure the data, compare the strategies, and suggest settings."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..lengths.columns import DEFAULT_COLUMNS
+from ..lengths.pairs import PAIRS
 from ..planning import advice
 from ..planning.settings import Settings, positive
 from ..planning.table import CostTable
-from . import render
-from .compare import Outcome, at_random, budget_for_steps, plain_swap, planned
-from .measuring import measure
-from .tokens import load_tokenizer
+from .compare import (
+    Outcome,
+    at_random,
+    budget_for_steps,
+    plain_swap,
+    planned,
+    shared_prefixes,
+    with_budget,
+)
+from .measuring import Measurement, measure
+from .render import Report
 
 _TRAINER_BATCH_SIZE = 8
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Report:
-    """Prints as text, and shows as a table in a notebook."""
-
-    lengths: np.ndarray
-    columns: list[str]
-    budget: float
-    notes: list[str]
-    arguments: dict[str, Any]  # for SortishTrainingArguments
-    _outcomes: dict[str, Outcome]
-
-    def to_dict(self) -> dict[str, dict[str, float]]:
-        """For each strategy: `useful_share`, `drift`, `repeat`, `peak` and `steps`.
-
-        `random` is the stock Trainer, and `default` is `SortishTrainer` with no options.
-        """
-        return {name: outcome.figures(self.budget) for name, outcome in self._outcomes.items()}
-
-    def plot(self, path: str | Path | None = None) -> Any:
-        """A Matplotlib figure of the lengths and the batches, saved to `path` if one is given."""
-        try:
-            from .plots import draw
-        except ImportError as error:
-            raise ImportError("Plots need Matplotlib: pip install matplotlib") from error
-        figure = draw(self.lengths, self.columns, self._outcomes)
-        if path is not None:
-            figure.savefig(path, dpi=110)
-        return figure
-
-    def _page(self) -> render.Page:
-        layout = self._outcomes["random"].settings
-        return render.page(
-            self.lengths,
-            self.columns,
-            self.budget,
-            layout,
-            self.to_dict(),
-            self.notes,
-            self.arguments,
-        )
-
-    def __repr__(self) -> str:
-        return render.as_text(self._page())
-
-    def _repr_html_(self) -> str:
-        return render.as_html(self._page())
 
 
 def make_report(
@@ -102,68 +61,92 @@ def make_report(
             Count longer rows as cut to this length, in the lengths' unit.
         tokenizer (`PreTrainedTokenizerBase`, `str` or path, *optional*):
             A tokenizer, or its name or folder. It measures rows that have no `input_ids`:
-            `prompt` and `completion`, else `messages`, else `text`, else all text columns.
+            `chosen` and `rejected` after their prompt, else `prompt` and `completion`, else
+            `messages`, else `text`, else all text columns.
     """
     if isinstance(tokenizer, str | PathLike):
-        tokenizer = load_tokenizer(tokenizer)
-    limit = None if max_length is None else positive("max_length", max_length)
-    measured = measure(data, columns, tokenizer, limit)
-    lengths, names, notes = measured.real, measured.columns, list(measured.notes)
+        tokenizer = _load_tokenizer(tokenizer)
+    if max_length is not None:
+        max_length = positive("max_length", max_length)
+        max_length = int(max_length) if max_length.is_integer() else max_length
+    measured = measure(data, columns, tokenizer, max_length)
+    lengths, names = measured.real, measured.columns
     if not lengths.any():
         raise ValueError("Every row has length 0, so there is nothing to batch. Check the column.")
-    if batch_size is None and max_tokens is not None:
-        batch_size = max(
-            1, round(positive("max_tokens", max_tokens) * len(lengths) / lengths.sum(dtype=float))
-        )
-    rows = Settings(
+    by_rows = Settings(
         "sortish",
-        batch_size=_TRAINER_BATCH_SIZE if batch_size is None else batch_size,
+        batch_size=_default_batch_size(lengths, max_tokens) if batch_size is None else batch_size,
         num_replicas=num_replicas,
         accumulation_steps=accumulation_steps,
     )
-    random = at_random(lengths, rows, measured.stored if measured.is_padded else None)
-    budget = (
-        budget_for_steps(lengths, rows, random.usage.steps) if max_tokens is None else max_tokens
-    )
-    budgeted = _with_budget(lengths, rows, budget)
+    random = at_random(lengths, by_rows, measured.stored if measured.is_padded else None)
+    notes = _notes_on_data(measured, random, max_length)
+    if max_tokens is None:
+        max_tokens = budget_for_steps(lengths, by_rows, random.usage.steps)
+        notes += [
+            f"To stay nearest to the {random.usage.steps:,} steps of batch size "
+            f"{by_rows.batch_size}: max_tokens_per_batch={max_tokens:.15g}.",
+            "To keep its memory peak, in fewer steps: "
+            f"max_tokens_per_batch={math.ceil(random.usage.costs.max())}.",
+        ]
+    by_budget = with_budget(by_rows, max_tokens)
+    if not len(CostTable(lengths, by_budget).oversize):
+        by_budget = replace(by_budget, oversize="error")
     outcomes = {
         "random": random,
-        "default": plain_swap(lengths, rows),
-        "token_budget": planned(lengths, budgeted),
-        "sortish": planned(lengths, rows),
-        "balanced": planned(lengths, replace(rows, strategy="balanced")),
+        "default": plain_swap(lengths, by_rows),
+        "token_budget": planned(lengths, by_budget),
+        "sortish": planned(lengths, by_rows),
+        "balanced": planned(lengths, replace(by_rows, strategy="balanced")),
     }
+    suggested, advice_notes = _suggest(lengths, outcomes["token_budget"])
+    arguments = advice.as_arguments(suggested)
+    if len(names) > 1 or set(names) - {PAIRS, *DEFAULT_COLUMNS}:
+        arguments["length_columns"] = names
+    return Report(lengths, names, by_budget.budget, notes + advice_notes, arguments, outcomes)
+
+
+def _load_tokenizer(name: str | PathLike[str]) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except Exception as error:
+        raise ValueError(f"Can't load the tokenizer {str(name)!r}: {error}") from error
+
+
+def _default_batch_size(lengths: np.ndarray, max_tokens: float | None) -> int:
+    if max_tokens is None:
+        return _TRAINER_BATCH_SIZE
+    return max(
+        1, round(positive("max_tokens", max_tokens) * len(lengths) / lengths.sum(dtype=float))
+    )
+
+
+def _notes_on_data(measured: Measurement, random: Outcome, max_length: float | None) -> list[str]:
+    notes = list(measured.notes)
+    if measured.columns == [PAIRS]:
+        notes.append(
+            "A row is a preference pair. As in training, its length is twice the prompt and the "
+            "longer answer, since both answers are padded together."
+        )
+    if measured.read_tokens:
+        share = shared_prefixes(random.plan, measured.read_tokens, max_length and int(max_length))
+        notes.append(
+            f"Shared prefixes: in the stock Trainer's batches, {share:.0%} of the real tokens "
+            "repeat the start of another sequence. The plain swap computes those once if the model "
+            f"is causal and has no dropout, which is {1 / (1 - share):.2f}× less work on top of "
+            "the figures above."
+        )
     if measured.is_padded:
         notes.append(
             "The rows are stored with their padding, and lengths are those of their attention "
             "mask. The plain swap skips that padding as it is. The figures of a budget, sortish "
             "and balanced hold once you tokenise with padding=False."
         )
-    elif rows.batches_per_step == 1:
+    elif random.settings.batches_per_step == 1:
         notes.append("balanced equals random here: a step of one batch can't be split.")
-    if max_tokens is None:
-        notes += [
-            f"To stay nearest to the {random.usage.steps:,} steps of batch size {rows.batch_size}: "
-            f"max_tokens_per_batch={budget:.15g}.",
-            "To keep its memory peak, in fewer steps: "
-            f"max_tokens_per_batch={math.ceil(random.usage.costs.max())}.",
-        ]
-    suggested, more_notes = _suggest(lengths, outcomes["token_budget"])
-    arguments = advice.as_arguments(suggested)
-    if names and (len(names) > 1 or names[0] not in DEFAULT_COLUMNS):
-        arguments["length_columns"] = names
-    return Report(lengths, names, budgeted.budget, notes + more_notes, arguments, outcomes)
-
-
-def _with_budget(lengths: np.ndarray, rows: Settings, budget: float) -> Settings:
-    settings = replace(
-        rows, strategy="token_budget", batch_size=None, max_tokens=budget, oversize="alone"
-    )
-    return (
-        settings
-        if len(CostTable(lengths, settings).oversize)
-        else replace(settings, oversize="error")
-    )
+    return notes
 
 
 def _suggest(lengths: np.ndarray, budgeted: Outcome) -> tuple[Settings, list[str]]:

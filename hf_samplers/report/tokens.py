@@ -1,18 +1,31 @@
-"""Text and chat rows in tokens, as TRL's SFTTrainer tokenises them."""
+"""Rows of text, chats and preference pairs as tokens, the way TRL's trainers tokenise them."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
-from os import PathLike
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from tqdm.auto import tqdm
+Row = Mapping[str, Any]
+Turn = dict[str, Any]
 
-PAIR = ["prompt", "completion"]
-EXTRAS = ["tools", "chat_template_kwargs"]  # columns that a chat template reads too
-_CHATS = ("messages", "conversations")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_BATCH_ROWS = 1000
+COMPLETION = ["prompt", "completion"]
+PREFERENCE = ["chosen", "rejected"]
+TEMPLATE_COLUMNS = ["tools", "functions", "chat_template_kwargs"]
+_CHATS = ["messages", "conversations"]
+_PROMPT_PARTS = ["system", "instruction", "question", "input"]
+# The names that ShareGPT and OpenAI's older format have for the roles that templates know.
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function": "tool",
+}
+_COLUMN_ROLES = {"system": "system"} | dict.fromkeys(["completion", *PREFERENCE], "assistant")
+_TURNS_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:')
 
 
 class BadRowError(ValueError):
@@ -21,104 +34,195 @@ class BadRowError(ValueError):
         self.row, self.problem = row, problem
 
 
-def load_tokenizer(name: str | PathLike[str]) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(name)
-    except Exception as error:
-        raise ValueError(f"Can't load the tokenizer {str(name)!r}: {error}") from error
-
-
 def is_chat(name: str, cell: Any) -> bool:
-    if isinstance(cell, str):  # a CSV file holds the turns as JSON
-        return name in _CHATS and cell.startswith("[")
-    if not isinstance(cell, list) or not cell:
-        return name in _CHATS and isinstance(cell, list | None)
-    return isinstance(cell[0], Mapping) and (name in _CHATS or bool({"role", "from"} & {*cell[0]}))
+    """Whether a cell holds a turn or a list of turns. A CSV file holds them as JSON."""
+    if isinstance(cell, str):
+        if name in _CHATS:
+            return cell.startswith("[")
+        return name in (*COMPLETION, *PREFERENCE) and bool(_TURNS_AS_JSON.match(cell))
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(first, Mapping):
+        return name in _CHATS or "role" in first or "from" in first
+    return name in _CHATS and cell in (None, [])
 
 
-def dialogue_columns(row: Mapping[str, Any]) -> list[str]:
-    """The columns that hold a chat, or a prompt and its completion, unless it is tokenised."""
-    if "input_ids" in row:
+def chat_columns(row: Row) -> list[str]:
+    return [name for name, cell in row.items() if is_chat(name, cell)]
+
+
+def dialogue_columns(row: Row) -> list[str]:
+    """The columns of a preference pair, of a prompt and its completion, or of a chat."""
+    if "input_ids" in row or "chosen_ids" in row:
         return []
-    if all(name in row for name in PAIR):
-        return PAIR
-    chats = [name for name, cell in row.items() if is_chat(name, cell)]
-    return [name for name in _CHATS if name in chats][:1] or chats
-
-
-def needs_tokenizer(names: Sequence[str]) -> ValueError:
-    return ValueError(
-        f"The chat or text in {list(names)} has no length until it is tokenised. Pass --tokenizer "
-        "(tokenizer= in Python) with the tokenizer of the model that you will train."
-    )
-
-
-def count_tokens(
-    rows: Iterable[Mapping[str, Any]], total: int, names: list[str], chat: bool, tokenizer: Any
-) -> list[int]:
-    if chat and not tokenizer.chat_template:
+    chats = chat_columns(row)
+    if all(name in chats or isinstance(row.get(name), str) for name in PREFERENCE):
+        prompt = _present(["prompt", *_CHATS], row)[:1] or _present(_PROMPT_PARTS, row)
+        return prompt + PREFERENCE
+    if row.keys() >= set(COMPLETION):
+        return COMPLETION
+    chats = _present(_CHATS, chats)[:1] or chats
+    if len(chats) > 1:
         raise ValueError(
-            f"The tokenizer has no chat template, which {names} needs. Use the tokenizer of an "
-            "instruction-tuned model, or set its chat_template."
+            f"There are several chats in a row: {chats}. Name those to join with --columns "
+            "(columns= in Python)."
+        )
+    return chats
+
+
+def _present(names: Sequence[str], among: Any) -> list[str]:
+    return [name for name in names if name in among]
+
+
+class RowTokenizer:
+    """Turns a row's columns `names` into one sequence of tokens, or two for a preference pair."""
+
+    def __init__(self, tokenizer: Any, names: list[str], first: Row) -> None:
+        self.names, self._tokenizer = names, tokenizer
+        self._is_chat = any(is_chat(name, first[name]) for name in names)
+        self._answers: list[str] = []
+        if set(PREFERENCE) <= set(names):
+            self._answers = PREFERENCE
+        elif names == COMPLETION:
+            self._answers = COMPLETION[1:]
+        self._prompt = [name for name in names if name not in self._answers]
+        self._left_out: Counter[str] = Counter()
+        self._dropped_by_outline: dict[tuple[Any, ...], list[str]] = {}
+        if tokenizer is None:
+            raise ValueError(
+                f"The chat or text in {names} has no length until it is tokenised. Pass "
+                "--tokenizer (tokenizer= in Python) with the tokenizer of the model that you will "
+                "train."
+            )
+        self.limit: int = tokenizer.model_max_length
+        if self._is_chat and not tokenizer.chat_template:
+            raise ValueError(
+                f"The tokenizer has no chat template, which {names} needs. Use the tokenizer of an "
+                "instruction-tuned model, or set its chat_template."
+            )
+
+    def __call__(self, rows: Sequence[tuple[int, Row]]) -> list[list[int]]:
+        """The sequences of all `rows`, which come with their numbers."""
+        texts: list[str] = []
+        for number, row in rows:
+            try:
+                texts += self._chat_texts(row) if self._is_chat else self._plain_texts(row)
+            except Exception as error:  # templates raise all kinds
+                problem = f"can't be tokenised: {error}. Fix or remove that row."
+                raise BadRowError(number, problem) from error
+        # A template writes the special tokens itself.
+        encoded = self._tokenizer(texts, add_special_tokens=not self._is_chat, verbose=False)
+        return encoded["input_ids"]
+
+    def description(self) -> str:
+        if self._is_chat:
+            return f"The tokens are those of {self.names} in the tokenizer's chat template."
+        if self._answers:
+            return f"The tokens are those of {self.names}, with an end-of-sequence token."
+        return f"The tokens are those of {self.names}, with a line break between columns."
+
+    def warning(self) -> str | None:
+        """What the rows so far hold that is not among their tokens."""
+        if not self._left_out:
+            return None
+        found = "; ".join(f"{what} ({count:,}×)" for what, count in self._left_out.items())
+        return f"These parts of the chats are not counted: {found}."
+
+    def _plain_texts(self, row: Row) -> list[str]:
+        prompt = "\n".join(str(row[name]) for name in self._prompt if row[name] not in (None, ""))
+        end = self._tokenizer.eos_token or ""
+        texts = [f"{prompt}{row[name] or ''}".removesuffix(end) + end for name in self._answers]
+        return texts or [prompt]
+
+    def _chat_texts(self, row: Row) -> list[str]:
+        prompt = [turn for name in self._prompt for turn in self._turns(row, name)]
+        texts = []
+        for answer in [self._turns(row, name) for name in self._answers] or [[]]:
+            # Many data sets hold whole chats as answers, and repeat their prompt in a column.
+            is_whole = answer and answer[0]["role"] in ("system", "user")
+            repeats_prompt = is_whole and not is_chat("prompt", row.get("prompt"))
+            turns = answer if repeats_prompt else prompt + answer
+            texts.append(self._render(turns, row))
+            self._left_out.update(self._dropped(turns, row))
+        return texts
+
+    def _turns(self, row: Row, name: str) -> list[Turn]:
+        cell = row[name]
+        if is_chat(name, cell):
+            cell = _parsed(cell)
+        elif name in _PROMPT_PARTS and not cell:
+            return []
+        elif name not in _CHATS:
+            cell = {"role": _COLUMN_ROLES.get(name, "user"), "content": cell}
+        if not cell or isinstance(cell, str):
+            raise ValueError(f"{name!r} holds no list of turns")
+        return [self._standard(turn) for turn in (cell if isinstance(cell, list) else [cell])]
+
+    def _standard(self, given: Row) -> Turn:
+        """A turn of any format, in the one that chat templates read."""
+        turn = {key: value for key, value in given.items() if value is not None}
+        role, content = turn.pop("from", turn.get("role")), turn.pop("value", turn.get("content"))
+        if call := turn.pop("function_call", None):
+            function = dict(call)
+            with suppress(KeyError, ValueError):  # models write arguments that are no JSON, too
+                function["arguments"] = _parsed(call["arguments"])
+            turn["tool_calls"] = [{"type": "function", "function": function}]
+        # Many templates would render such a turn as nothing, or as the word None.
+        if not role or (content is None and not turn.get("tool_calls")):
+            raise ValueError("a turn lacks its 'role' or its 'content'")
+        if isinstance(content, list):
+            text = "".join(map(self._text_of_part, content))
+            content = content if self._reads_parts else text
+        return turn | {"role": _ROLES.get(role, role), "content": content or ""}
+
+    @cached_property
+    def _reads_parts(self) -> bool:
+        """A template for text alone fails on content in parts, or prints it as a Python list."""
+        parts = [{"type": "text", "text": "Marker"}]
+        with suppress(Exception):
+            text = self._render([{"role": "user", "content": parts}], {})
+            return bool(re.search("Marker(?!['\"])", text))
+        return False
+
+    def _text_of_part(self, part: Any) -> str:
+        text = part if isinstance(part, str) else part.get("text")
+        if text is None:
+            self._left_out[f"content of the type {part.get('type')!r}, which is no text"] += 1
+        return text or ""
+
+    def _render(self, turns: list[Turn], row: Row) -> str:
+        tools, functions, options = (_parsed(row.get(name)) for name in TEMPLATE_COLUMNS)
+        if functions and not tools:
+            tools = [{"type": "function", "function": function} for function in functions]
+        return self._tokenizer.apply_chat_template(
+            turns, tools=tools or None, tokenize=False, **options or {}
         )
 
-    def text(number: int, row: Mapping[str, Any]) -> str:
-        try:
-            return _chat_text(row, names, tokenizer) if chat else _plain_text(row, names, tokenizer)
-        except Exception as error:  # templates raise all kinds
-            problem = f"can't be tokenised: {error}. Fix or remove that row."
-            raise BadRowError(number, problem) from error
+    def _dropped(self, turns: list[Turn], row: Row) -> list[str]:
+        """What the template leaves out of a chat, found by rendering markers in its place.
 
-    counts: list[int] = []
-    texts = map(text, range(total), tqdm(rows, "Tokenising", total, leave=False, unit="row"))
-    while batch := list(islice(texts, _BATCH_ROWS)):
-        # A template writes the special tokens itself.
-        ids = tokenizer(batch, add_special_tokens=not chat, verbose=False)["input_ids"]
-        counts += map(len, ids)
-    return counts
-
-
-def described(names: list[str], chat: bool) -> str:
-    if chat:
-        return f"Lengths are the tokens of {names} in the tokenizer's chat template."
-    if names == PAIR:
-        return "Lengths are the tokens of the prompt, the completion and an end-of-sequence token."
-    return f"Lengths are the tokens of {names}{', joined by a line break' * (len(names) > 1)}."
-
-
-def _plain_text(row: Mapping[str, Any], names: list[str], tokenizer: Any) -> str:
-    cells = [str(row[name]) for name in names if row[name] not in (None, "")]
-    if names != PAIR:
-        return "\n".join(cells)
-    end = tokenizer.eos_token or ""
-    return "".join(cells).removesuffix(end) + end
-
-
-def _chat_text(row: Mapping[str, Any], names: list[str], tokenizer: Any) -> str:
-    turns = [_turn(turn) for name in names for turn in _turns(row[name], name)]
-    tools, options = (_parsed(row.get(name)) for name in EXTRAS)
-    return tokenizer.apply_chat_template(
-        turns, tools=tools or None, tokenize=False, **options or {}
-    )
+        The real text can't be searched for, since templates trim and escape it.
+        """
+        outline = tuple((t["role"], bool(t["content"]), "tool_calls" in t) for t in turns)
+        if outline not in self._dropped_by_outline:
+            markers, marked = {}, list(map(dict, turns))
+            for number, turn in enumerate(marked):
+                if turn["content"]:
+                    marker = f"Text{number}Marker"
+                    in_parts = isinstance(turn["content"], list)
+                    turn["content"] = [{"type": "text", "text": marker}] if in_parts else marker
+                    markers[marker] = f"the text of {turn['role']!r} turns"
+                if turn.get("tool_calls"):
+                    call = {"name": f"Call{number}Marker", "arguments": {}}
+                    turn["tool_calls"] = [{**turn["tool_calls"][0], "function": call}]
+                    markers[f"Call{number}Marker"] = "tool calls"
+            text = self._render(marked, row)
+            self._dropped_by_outline[outline] = [
+                f"{what}, which the chat template drops"
+                for marker, what in markers.items()
+                if marker not in text
+            ]
+        return self._dropped_by_outline[outline]
 
 
 def _parsed(cell: Any) -> Any:
     return json.loads(cell) if cell and isinstance(cell, str) else cell
-
-
-def _turns(cell: Any, name: str) -> list[Any]:
-    turns = _parsed(cell) if is_chat(name, cell) else None
-    if not turns:
-        raise ValueError(f"{name!r} holds no list of turns")
-    return turns
-
-
-def _turn(turn: Mapping[str, Any]) -> Mapping[str, Any]:
-    if turn.get("from") and "value" in turn:
-        return {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
-    # Many templates would render such a turn as nothing, or as the word None.
-    if not turn.get("role") or (turn.get("content") is None and not turn.get("tool_calls")):
-        raise ValueError("a turn lacks its 'role' or its 'content'")
-    return turn

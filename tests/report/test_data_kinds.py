@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import datasets
 import numpy as np
@@ -17,8 +18,10 @@ from .. import models as m
 WORDS = m.uneven(40, 1, 30)
 TEMPLATE = (
     "[MASK] {% for tool in tools or [] %}w5 w5 w5 {% endfor %}"
-    "{% for turn in messages %}{{ 'w6' if turn.role == 'user' else 'w7 w7' }} "
-    "{{ turn.content }} [EOS] {% endfor %}"
+    "{% for turn in messages if turn.role in ['user', 'assistant', 'tool'] %}"
+    "{{ 'w6' if turn.role == 'user' else 'w7 w7' }} {{ turn.content }} "
+    "{% for call in turn.tool_calls %}{{ call.function.name }} {{ call.function.arguments.x }} "
+    "{% endfor %}[EOS] {% endfor %}"
 )
 
 
@@ -50,6 +53,37 @@ KINDS = {
         },
         7,
     ),
+    "content in parts": (
+        lambda n: {
+            "messages": [
+                turns(n)[0],
+                {"role": "assistant", "content": [{"type": "text", "text": "w4 "}] * n},
+            ]
+        },
+        7,
+    ),
+    "ShareGPT's tool turns": (
+        lambda n: {
+            "conversations": [
+                {"from": "function_call", "value": "w3"},
+                {"from": "observation", "value": "w4 " * n},
+            ]
+        },
+        8,
+    ),
+    "OpenAI's function_call": (
+        lambda n: {
+            "functions": [{"name": "w3"}],
+            "messages": [
+                {
+                    "role": "assistant",
+                    "function_call": {"name": "w3", "arguments": '{"x": "w3 w3"}'},
+                },
+                {"role": "function", "name": "w3", "content": "w4 " * n},
+            ],
+        },
+        13,
+    ),
     "chat pair": (lambda n: {"prompt": turns(n)[:1], "completion": turns(n)[1:]}, 7),
     "plain pair": (lambda n: {"id": "w3", "prompt": "w3 ", "completion": "w4 " * n}, 3),
     "text": (lambda n: {"id": "w3", "text": "w4 " * n}, 1),
@@ -69,8 +103,10 @@ def run(capsys, path, rows, *options):
 def test_rows_are_measured_in_tokens(kind, tokenizer, tmp_path, capsys):
     row, added = KINDS[kind]
     rows, expected = list(map(row, WORDS)), [n + added for n in WORDS]
-    for data in (rows, datasets.Dataset.from_list(rows)):
-        assert make_report(data, tokenizer=tokenizer).lengths.tolist() == expected
+    for data in (rows, datasets.Dataset.from_list(rows, on_mixed_types="use_json")):
+        report = make_report(data, tokenizer=tokenizer)
+        assert report.lengths.tolist() == expected
+        assert "not counted" not in str(report)
     printed = run(capsys, tmp_path / "a.jsonl", rows, "--tokenizer", tokenizer.name_or_path)
     assert printed == make_report(expected).to_dict()
 
@@ -84,6 +120,109 @@ def test_lengths_are_those_that_trl_trains_on(kind, tokenizer, tmp_path):
     trainer = trl.SFTTrainer(m.llama(), args, train_dataset=data, processing_class=tokenizer)
     expected = list(map(len, trainer.train_dataset["input_ids"]))
     assert make_report(data, tokenizer=tokenizer).lengths.tolist() == expected
+
+
+def answers(n):
+    return {"chosen": turns(n), "rejected": turns(12)}
+
+
+def last_turns(n):
+    return {name: chat[1:] for name, chat in answers(n).items()}
+
+
+PAIRS = {
+    "text": lambda n: {"prompt": "w3", "chosen": " w4" * n, "rejected": " w5" * 12},
+    "text, implicit prompt": lambda n: {"chosen": "w3" + " w4" * n, "rejected": "w3" + " w5" * 12},
+    "turns": lambda n: {"prompt": turns(n)[:1], **last_turns(n)},
+    "turns, implicit prompt": answers,
+}
+
+
+def pair_rows(row):
+    return [row(n) for n in WORDS if n != 12]
+
+
+@pytest.mark.parametrize("kind", PAIRS)
+@pytest.mark.parametrize("max_length", [None, 20])
+def test_a_pair_costs_what_dpo_pads_it_to(kind, max_length, tokenizer, tmp_path, capsys):
+    trl = pytest.importorskip("trl")
+    rows = pair_rows(PAIRS[kind])
+    args = trl.DPOConfig(tmp_path, use_cpu=True, bf16=False, max_length=max_length)
+    data = datasets.Dataset.from_list(rows)
+    dpo = trl.DPOTrainer(m.llama(), m.llama(), args, train_dataset=data, processing_class=tokenizer)
+    expected = [dpo.data_collator([row])["input_ids"].numel() for row in dpo.train_dataset]
+    options = ["--max-length", str(max_length)] if max_length else []
+    for form, name in ((rows, tokenizer.name_or_path), (dpo.train_dataset.to_list(), "")):
+        report = make_report(form, tokenizer=name or None, max_length=max_length)
+        assert report.lengths.tolist() == expected
+        assert report.arguments == make_report(expected).arguments
+        printed = run(capsys, tmp_path / "a.jsonl", form, "--tokenizer", name, *options)
+        assert printed == make_report(expected).to_dict()
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: {"prompt": "w3", "messages": turns(n), **answers(n)},
+        lambda n: {"prompt": "w3", **last_turns(n)},
+        lambda n: {"system": "", "question": "w3", **last_turns(n)},
+        lambda n: {name: json.dumps(chat) for name, chat in answers(n).items()},
+        lambda n: {
+            "conversations": [{"from": "human", "value": "w3"}],
+            "chosen": {"from": "gpt", "value": "w4 " * n},
+            "rejected": {"from": "gpt", "value": "w4 " * 12},
+        },
+    ],
+)
+def test_pairs_in_the_forms_of_public_data_sets(row, tokenizer, tmp_path, capsys):
+    expected = [2 * (7 + max(n, 12)) for n in WORDS]
+    rows = list(map(row, WORDS))
+    assert make_report(rows, tokenizer=tokenizer).lengths.tolist() == expected
+    printed = run(capsys, tmp_path / "a.jsonl", rows, "--tokenizer", tokenizer.name_or_path)
+    assert printed == make_report(expected).to_dict()
+    assert "Pass --tokenizer" in run(capsys, tmp_path / "a.jsonl", rows)
+
+
+def test_what_the_template_drops_is_named_and_stays_text(tokenizer, caplog):
+    image = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "w3"}]}
+    dropped = {"role": "<b>\x1b", "content": "w3"}
+    rows = [[dropped, *turns(2)], [dropped, *turns(2)], [image], turns(2)]
+    report = make_report(rows, tokenizer=tokenizer)
+    assert report.lengths.tolist() == [9, 9, 4, 9]
+    for text in (str(report), caplog.text):
+        assert r"'<b>\x1b' turns, which the chat template drops (2×)" in text
+        assert "the type 'image', which is no text (1×)" in text
+    assert "<b>" not in report._repr_html_()
+
+
+def test_a_template_that_reads_parts_gets_them():
+    own = m.tokenizer()
+    own.chat_template = "{% for part in messages[0].content %}w6 {{ part.text }} {% endfor %}"
+    chat = [{"role": "user", "content": [{"type": "text", "text": "w3 w3"}] * 2}]
+    report = make_report([chat], tokenizer=own)
+    assert report.lengths.tolist() == [6]
+    assert "not counted" not in str(report)
+
+
+def prefix_share(*args, **options):
+    found = re.search(r"(\d+)% of the real tokens repeat", str(make_report(*args, **options)))
+    return found and int(found[1])
+
+
+def test_shared_prefixes_are_counted_within_each_batch(tokenizer):
+    rows = [
+        {"input_ids": ids} for ids in ([3, 4, 5, 6], [3, 4, 7], [3, 4], [9, 4, 5], [3, 4, 5, 8])
+    ]
+    assert prefix_share(rows, batch_size=5) == round(100 * 7 / 16)
+    assert prefix_share(rows, batch_size=5, max_length=2) == 60
+    assert prefix_share(rows, batch_size=1) == 0
+    assert prefix_share(PADDED[:1] * 8, batch_size=4) == 75
+    assert prefix_share(WORDS) is None
+    # Alone in its batch, a pair shares its start token and its prompt.
+    text = [{"prompt": "w3 w3", "chosen": " w4", "rejected": " w5"}] * 3
+    ids = [{"prompt_ids": [2, 3, 3], "chosen_ids": [4, 1], "rejected_ids": [5, 1]}] * 3
+    assert prefix_share(text, batch_size=1, tokenizer=tokenizer) == 30
+    assert prefix_share(ids, batch_size=1) == 30
 
 
 def test_a_csv_file_holds_turns_as_json(tokenizer, tmp_path, capsys):
@@ -121,10 +260,10 @@ def test_a_bad_chat_is_named_by_its_line(bad, tokenizer, tmp_path, capsys):
 def test_a_chat_needs_a_template_and_one_meaning(tokenizer):
     with pytest.raises(ValueError, match="no chat template"):
         make_report([{"messages": turns(2)}], tokenizer=m.tokenizer())
-    rows = [{"chosen": turns(2), "rejected": turns(5)}]
+    rows = [{"first": turns(2), "second": turns(5)}]
     with pytest.raises(ValueError, match="several chats.*--columns"):
         make_report(rows, tokenizer=tokenizer)
-    assert make_report(rows, tokenizer=tokenizer, columns="rejected").lengths.tolist() == [12]
+    assert make_report(rows, tokenizer=tokenizer, columns="second").lengths.tolist() == [12]
 
 
 PADDED = [{"input_ids": [3] * 64, "attention_mask": [0] * (64 - n) + [1] * n} for n in WORDS]

@@ -101,6 +101,23 @@ def test_text_arrives_as_written_and_a_guessed_encoding_is_named(encoding, text,
     assert ("read as Windows-1252" in caplog.text) == (encoding == "cp1252")
 
 
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Rain, at last', 'it said"', "dry"],
+        ['"Rain" it said', 'a 5" disk', '"'],
+        ["plain"] * 300 + ['"never closed', "last"],
+    ],
+)
+@pytest.mark.parametrize("quoted", [False, True])
+def test_quotation_marks_arrive_as_written(texts, quoted, tmp_path):
+    if quoted:
+        texts = [*texts, "a tab\tand\na line break"]
+    cells = ['"' + text.replace('"', '""') + '"' if quoted else text for text in texts]
+    path = write(tmp_path / "a.tsv", "id\ttext\tlength\n" + "".join(f"1\t{c}\t5\n" for c in cells))
+    assert open_rows([str(path)], "train").table["text"].to_pylist() == texts
+
+
 def test_a_bad_cell_is_named_by_its_own_file_and_line(tmp_path, capsys):
     write(tmp_path / "a.jsonl", '{"length": 1}\n' * 5)
     write(tmp_path / "b.jsonl", '\n{"length": 1}\n{"length": null}\n')
@@ -142,6 +159,7 @@ def test_a_name_that_is_no_file_goes_to_the_hub(monkeypatch, capsys):
         ("a.csv", "length\n5\n-6\n", [], "row 2 of the column 'length' holds '-6'"),
         ("a.csv", "id;length\n1;5\n2;1.234\n", [], "--decimal"),
         ("a.csv", "id,length\na,5\nb,6\nTotal,11\n", [], "totals"),
+        ("a.csv", 'length,text\n5,"a, b"\n6,"c\n7,"d, e"\n', [], "line 3 opens a quotation mark"),
         ("a.csv", "a,b\n1,2\n", [], "--columns"),
         ("a.csv", "length\n5\n", ["--columns", "size"], "The columns are ['length']"),
         ("a.csv", "length\n5\n", ["--max-tokens", "0"], "max_tokens"),
