@@ -164,13 +164,17 @@ def measure(kind: str, head: str, options: dict) -> list[str]:
     verdict = skip_padding(model, make_batch(head, [5, 40, 9, 3])).verdict
     batch = make_batch(head, [7, 100, 21, 2, 60, 12, 33, 9])
     ours, padded = gradient(model, batch), gradient(stock, batch)
-    objection = verdict.reason if verdict.layout == "off" else verdict.reason.partition("; ")[2]
-    objection = objection.replace("`flat` was turned down because ", "").rstrip(".")
+    unsupported_reason = (
+        verdict.reason if verdict.layout == "off" else verdict.reason.partition("; ")[2]
+    )
+    unsupported_reason = unsupported_reason.replace("`flat` was turned down because ", "").rstrip(
+        "."
+    )
     return [
         type(model).__name__,
         f"`{verdict.layout}`" + ", through the head" * verdict.through_head,
         f"{(ours - padded).norm() / padded.norm():.0e}",
-        objection[:1].lower() + objection[1:],
+        unsupported_reason[:1].lower() + unsupported_reason[1:],
     ]
 
 

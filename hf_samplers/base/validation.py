@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 
-def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
+def check_int(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
     """Return `value` as a plain int, or raise naming the setting."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
@@ -19,7 +19,7 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
     return number
 
 
-def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     """Return `value` as a finite float above zero, or raise naming the setting."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
@@ -30,30 +30,30 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     return number
 
 
-def flag(name: str, value: Any) -> bool:
+def check_bool(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
 
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 
-def cost_kinds(value: Any) -> str | tuple[str, ...]:
+def check_cost(value: Any) -> str | tuple[str, ...]:
     given = value if isinstance(value, list | tuple) and value else [value]
-    kinds = tuple(choice("cost", kind, ("padded", "sum")) for kind in given)
+    kinds = tuple(check_choice("cost", kind, ("padded", "sum")) for kind in given)
     return kinds if len(set(kinds)) > 1 else kinds[0]
 
 
-def shares(value: Any) -> tuple[tuple[str, float], ...]:
+def check_shares(value: Any) -> tuple[tuple[str, float], ...]:
     is_pairs = isinstance(value, list | tuple) and all(np.shape(pair) == (2,) for pair in value)
     if not (isinstance(value, Mapping) or is_pairs):
         raise TypeError(f"mixture_shares must be a dict from source to share, not {value!r}.")
     by_name = {
-        str(name): positive(f"The share of {name!r}", share, or_zero=True)
+        str(name): check_positive(f"The share of {name!r}", share, or_zero=True)
         for name, share in dict(value).items()
     }
     if len(by_name) < len(value) or not any(by_name.values()):

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from ..base.digest import digest, digest_table
+from ..base.kinds import is_a, is_plain_table
 from ..lengths.fetching import fetch
-from ..lengths.sources import is_a, is_plain_table
 
 _CHUNK_ROWS = 256
 _SPOT_ROWS = 16

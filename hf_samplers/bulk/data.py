@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..base.digest import digest
+from ..base.kinds import check_one_split, is_stream
 from ..lengths.reader import LengthReader
-from ..lengths.sources import check_one_split, is_stream
 from ..planning.settings import Settings
 from ..planning.table import CostTable
 from .content import Content

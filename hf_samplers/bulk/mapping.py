@@ -11,8 +11,9 @@ from accelerate.utils import send_to_device
 from datasets import Dataset
 from tqdm.auto import tqdm
 
-from ..data.collating import BatchLayout, Collator
-from ..planning.settings import MAX_ROWS, Settings, choice, whole
+from ..base.validation import check_choice, check_int
+from ..data.collating import Collator, CollatorPadding
+from ..planning.settings import MAX_ROWS, Settings
 from . import outputs
 from .batches import Batch, Fetcher
 from .cache import Cache, Saved, held_folder
@@ -80,10 +81,10 @@ def map_in_batches(
 
         def measure() -> dict[str, Any]:
             nonlocal data
-            whole("num_workers", num_workers, least=0)
+            check_int("num_workers", num_workers, least=0)
             facts = {
                 "the number of rows": count_rows(dataset, length_columns),
-                "save_rows": whole("save_rows", save_rows),
+                "save_rows": check_int("save_rows", save_rows),
                 "per_token": outputs.as_declared(per_token),
                 "whether there is a cache_dir": bool(cache_dir),
             }
@@ -120,14 +121,14 @@ def _per_rank(save_rows: int, crew: Crew) -> int:
 def _settings(
     max_tokens: float, most: int | None, oversize: str, save_rows: int, collate: Any, crew: Crew
 ) -> Settings:
-    layout = BatchLayout.of(collate)
-    most = MAX_ROWS if most is None else whole("max_batch_size", most)
+    layout = CollatorPadding.of(collate)
+    most = MAX_ROWS if most is None else check_int("max_batch_size", most)
     settings = Settings(
         "token_budget",
         max_tokens,
         max_batch_size=min(most, _per_rank(save_rows, crew)),  # a killed batch is lost whole
         num_replicas=crew.size,
-        oversize=choice("oversize", oversize, ("error", "alone")),
+        oversize=check_choice("oversize", oversize, ("error", "alone")),
         cost="sum" if layout.flattens else "padded",
     )
     return layout.fitted(settings, in_tokens=True)

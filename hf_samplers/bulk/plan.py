@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..planning.budget.cut import cut_sequence
 from ..planning.cost import batch_costs
-from ..planning.cut import cut_sequence
 from ..planning.table import CostTable
 
 _LEAST_BATCHES = 8  # for each of several ranks, so that one batch more makes little difference

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from ..base.rng import fork_rng, stock_order
+from ..base.validation import check_bool, check_int, check_positive
 from ..data import job
 from ..lengths import read_lengths
 from ..lengths.checks import check_row_count
 from ..planning import seeds
-from ..planning.classes import shuffle_within
+from ..planning.buckets import shuffle_within
 from ..planning.plan import checksum
-from ..planning.settings import Settings, flag, positive, whole
+from ..planning.settings import Settings
 from ..planning.table import CostTable
 from .index import IndexSampler
 from .resumable import RandomSampler
@@ -25,7 +26,7 @@ class _Sharded(IndexSampler):
     def __init__(self, rows: int, num_replicas: int | None, rank: int | None, seed: int) -> None:
         super().__init__(seed)
         check_row_count(rows)
-        self.num_replicas, self.rank = job.place(num_replicas, rank)
+        self.num_replicas, self.rank = job.size_and_rank(num_replicas, rank)
         self._rows_in_all = rows
         self.num_samples = math.ceil(rows / self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
@@ -106,11 +107,13 @@ class RepeatAugSampler(_Sharded):
         seed: int = 0,
     ) -> None:
         rows = len(dataset)
-        self.dataset, self.shuffle = dataset, flag("shuffle", shuffle)
-        self.num_repeats = positive("num_repeats", num_repeats)
+        self.dataset, self.shuffle = dataset, check_bool("shuffle", shuffle)
+        self.num_repeats = check_positive("num_repeats", num_repeats)
         super().__init__(math.ceil(rows * self.num_repeats), num_replicas, rank, seed)
-        ratio = positive("selected_ratio", selected_ratio, or_zero=True) or self.num_replicas
-        rounded = rows - rows % selected_round if whole("selected_round", selected_round, 0) else 0
+        ratio = check_positive("selected_ratio", selected_ratio, or_zero=True) or self.num_replicas
+        rounded = (
+            rows - rows % selected_round if check_int("selected_round", selected_round, 0) else 0
+        )
         selected = math.floor(rounded / ratio) or math.ceil(rows / ratio)
         self.num_selected_samples = min(selected, self.num_samples)
 
@@ -204,7 +207,7 @@ class DistributedSortishSampler(_Sharded):
         self._table = CostTable(read_lengths(getattr(dataset, "src_lens", dataset)), settings)
         super().__init__(len(self._table), num_replicas, rank, seed)
         self.dataset, self.batch_size, self.shuffle = dataset, settings.most_rows, settings.shuffle
-        self.add_extra_examples = flag("add_extra_examples", add_extra_examples)
+        self.add_extra_examples = check_bool("add_extra_examples", add_extra_examples)
         if not add_extra_examples:
             self.total_size = len(self._table)
             self.num_samples = len(range(self.rank, self.total_size, self.num_replicas))

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base.validation import check_choice, check_int, check_positive
 from ..data import job
 from ..data.samplers import PlannedBatchSampler
 from ..lengths import read_lengths
 from ..planning.position import Position
-from ..planning.settings import Settings, choice, positive, whole
+from ..planning.settings import Settings
 
 
 def funasr_dataloader_kwargs(dataset: Any, **options: Any) -> dict[str, Any]:
@@ -21,7 +22,7 @@ def funasr_dataloader_kwargs(dataset: Any, **options: Any) -> dict[str, Any]:
             rest are ignored, as those configurations carry many.
     """
     given = {name: value for name, value in options.items() if value is not None}
-    batch_type = choice(
+    batch_type = check_choice(
         "batch_type", given.get("batch_type", "example"), ("example", "length", "token")
     )
     if "batch_size" not in given:
@@ -30,9 +31,11 @@ def funasr_dataloader_kwargs(dataset: Any, **options: Any) -> dict[str, Any]:
     size = given["batch_size"]
     settings = Settings("sortish", batch_size=size) if by_rows else Settings("token_budget", size)
     num_replicas, rank = (
-        (1, 0) if own_data else job.place(given.get("num_replicas"), given.get("rank"))
+        (1, 0) if own_data else job.size_and_rank(given.get("num_replicas"), given.get("rank"))
     )
-    window = whole("sort_size", given["sort_size"]) * num_replicas if "sort_size" in given else 1
+    window = (
+        check_int("sort_size", given["sort_size"]) * num_replicas if "sort_size" in given else 1
+    )
     lengths, limit = _lengths(dataset, given, settings)
     sampler = (_OwnDataSampler if own_data else PlannedBatchSampler)(
         lengths,
@@ -66,8 +69,8 @@ def _lengths(
     if limit is None:
         return lengths, None
     scale = 1 if settings.max_tokens else given.get("length_scale_source", 1)
-    checked = source / positive("length_scale_source", scale) + target
-    too_long = checked > positive("max_token_length", limit)
+    checked = source / check_positive("length_scale_source", scale) + target
+    too_long = checked > check_positive("max_token_length", limit)
     longest = lengths[~too_long].max(initial=1)
     if longest > settings.budget:
         raise ValueError(
@@ -88,8 +91,10 @@ class _OwnDataSampler(PlannedBatchSampler):
         super().__init__(lengths, settings, **options)
         self._agree()
 
-    def bind(self, seat: job.Seat, settings: Settings) -> None:
-        super().bind(replace(seat, num_replicas=1, rank=0), replace(settings, agreed_steps=None))
+    def bind(self, placement: job.Placement, settings: Settings) -> None:
+        super().bind(
+            replace(placement, num_replicas=1, rank=0), replace(settings, agreed_steps=None)
+        )
         self._agree()
 
     def _agree(self) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler
 
-from ..planning.settings import whole
-from ..planning.state import seal, unseal
+from ..base.validation import check_int
+from ..planning.state import make_state, read_state
 
 _CHUNK = 1 << 14
 
@@ -16,7 +16,7 @@ class IndexSampler(Sampler[int]):
     """An epoch's order is a function of the seed and the epoch, and the state is a place in it."""
 
     def __init__(self, seed: int) -> None:
-        self.seed = whole("seed", seed, least=0)
+        self.seed = check_int("seed", seed, least=0)
         self.epoch = 0
         self._yielded = 0
         self._start = 0  # a loaded position, where passes begin until one has run to the end
@@ -32,7 +32,7 @@ class IndexSampler(Sampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch`. The current epoch keeps a loaded position."""
-        if whole("epoch", epoch, least=0) != self.epoch:
+        if check_int("epoch", epoch, least=0) != self.epoch:
             self.epoch, self._yielded, self._start, self._resumed = int(epoch), 0, 0, False
 
     def __iter__(self) -> Iterator[int]:
@@ -53,11 +53,11 @@ class IndexSampler(Sampler[int]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the rows yielded so far."""
-        return seal("rows", {**self._content(), "identity": self._identity()})
+        return make_state("rows", {**self._content(), "identity": self._identity()})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass yield the rest of the saved epoch, under the saved seed."""
-        content = unseal("rows", state)
+        content = read_state("rows", state)
         if content["identity"] != self._identity():
             raise ValueError(
                 f"This state was saved for {content['identity']}, and this sampler has "

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..base.rng import draw_seed
+from ..base.validation import check_int
 from ..data import job
 from ..planning import seeds
-from ..planning.settings import whole
-from ..planning.state import seal, unseal
+from ..planning.state import make_state, read_state
 from .distributed import DistributedProxySampler
 from .resumable import RandomSampler, SequentialSampler
 
@@ -80,13 +80,13 @@ class CheckpointDataLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the loop has received, whatever workers fetched."""
-        return seal(
-            "rows", {**unseal("rows", self.sampler.state_dict()), "yielded": self._received}
+        return make_state(
+            "rows", {**read_state("rows", self.sampler.state_dict()), "yielded": self._received}
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.sampler.load_state_dict(state)
-        self._received = unseal("rows", self.sampler.state_dict())["yielded"]
+        self._received = read_state("rows", self.sampler.state_dict())["yielded"]
         self.checkpoint_batch_idx = -(-self._received // self.batch_size)
 
 
@@ -131,13 +131,13 @@ def get_data_loader(
         distributed (`bool`, *optional*, defaults to `False`): Shard, under rank 0's seed.
         seed (`int`, *optional*): Of the draws.
     """
-    batch_size = whole("batch_size", batch_size)
+    batch_size = check_int("batch_size", batch_size)
     if num_epochs is not None and num_iters is not None:
         raise ValueError(f"Give num_epochs={num_epochs} or num_iters={num_iters}, not both.")
-    num_replicas, rank = job.place(None, None) if distributed else (1, 0)
-    count = len(dset) * whole("num_epochs", 1 if num_epochs is None else num_epochs)
+    num_replicas, rank = job.size_and_rank(None, None) if distributed else (1, 0)
+    count = len(dset) * check_int("num_epochs", 1 if num_epochs is None else num_epochs)
     if num_iters is not None:
-        count = whole("num_iters", num_iters) * batch_size * num_replicas
+        count = check_int("num_iters", num_iters) * batch_size * num_replicas
     if data_sampler is None:
         data_sampler = "RandomSampler" if shuffle else "SequentialSampler"
         replacement, drop_last = False, drop_last is not _DEFAULT and drop_last

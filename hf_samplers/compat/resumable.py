@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..base.rng import draw_seed
+from ..base.validation import check_int
 from ..planning import seeds
-from ..planning.settings import whole
 from .index import IndexSampler
 
 _USUAL_KEYS = ("dataset_perm", "batch_size", "batch_idx")
@@ -71,8 +71,8 @@ class _Resumable(IndexSampler):
                 f"The checkpoint's dataset_perm of {order.size} rows is not an order of this data "
                 f"set's {len(self.data_source)}. Resume with the same data, or set it to None."
             )
-        size, index = whole("batch_size", checkpoint["batch_size"]), checkpoint["batch_idx"]
-        self._go_to(min(size * whole("batch_idx", index, least=0), len(order)))
+        size, index = check_int("batch_size", checkpoint["batch_size"]), checkpoint["batch_idx"]
+        self._go_to(min(size * check_int("batch_idx", index, least=0), len(order)))
         self._given = order.astype(np.int64)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.kinds import is_a
 from ..batch import tensor_in
-from ..lengths.sources import is_a
 from ..planning import cost
 from ..planning.settings import Settings
 from .step import Step
@@ -27,14 +27,14 @@ _MORE_ROWS = "It adds rows. If it makes k of each, set length_scales=[k]."
 
 
 @dataclass(frozen=True)
-class BatchLayout:
+class CollatorPadding:
     """How a collator lays rows out."""
 
     flattens: bool  # into one line, with no padding between them
     multiple: int  # that it rounds widths up to
 
     @classmethod
-    def of(cls, collator: Any) -> "BatchLayout":
+    def of(cls, collator: Any) -> "CollatorPadding":
         flattens = is_a(collator, "transformers.data.data_collator", "DataCollatorWithFlattening")
         multiple = getattr(collator, "pad_to_multiple_of", None)
         return cls(
@@ -69,7 +69,7 @@ def on_global_generators(collator: Collator) -> Collator:
     return unseeded
 
 
-class ShapeWatch:
+class BudgetCheck:
     """Compares what the collator returned with what the plan allowed for."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class ShapeWatch:
 
     def broken_budget(self, step: Step, settings: Settings) -> str | None:
         """The error, if a batch exceeds the budget. One that is only larger warns, once."""
-        if settings.strategy == "random" or settings.stock_tail:
+        if settings.stock_steps:
             return None  # these plan no size
         for batch in step.batches:
             inputs = _real_tokens(batch.inputs) if self._counts_real(settings) else batch.inputs

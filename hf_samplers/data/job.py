@@ -8,7 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ..base.ranks import in_process_group
-from ..planning.settings import MAX_BATCHES_PER_STEP, Settings, whole
+from ..base.validation import check_int
+from ..planning.settings import MAX_BATCHES_PER_STEP, Settings
 
 
 def _accelerate_state(name: str) -> dict[str, Any]:
@@ -40,8 +41,8 @@ def data_parallel_size() -> int:
 
 
 def check_rank(rank: Any, num_replicas: int | None) -> int:
-    number = whole("rank", rank, least=0)
-    if num_replicas is not None and number >= whole("num_replicas", num_replicas):
+    number = check_int("rank", rank, least=0)
+    if num_replicas is not None and number >= check_int("num_replicas", num_replicas):
         raise ValueError(
             f"rank={number} is not among num_replicas={num_replicas} ranks. "
             "Pass num_replicas, or start the process group first."
@@ -49,13 +50,13 @@ def check_rank(rank: Any, num_replicas: int | None) -> int:
     return number
 
 
-def place(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
+def size_and_rank(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
     """The size and the rank as given, else from the process group, else 1 and 0."""
     if num_replicas is None:
         num_replicas = dist.get_world_size() if in_process_group() else 1
     if rank is None:
         rank = dist.get_rank() if in_process_group() else 0
-    size = whole("num_replicas", num_replicas, most=MAX_BATCHES_PER_STEP)
+    size = check_int("num_replicas", num_replicas, most=MAX_BATCHES_PER_STEP)
     return size, check_rank(rank, size)
 
 
@@ -68,7 +69,7 @@ def from_all_ranks(value: Any) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """A sampler's place in the job. What the user left unset is None."""
 
     num_replicas: int | None
@@ -84,7 +85,7 @@ class Seat:
         given.pop("rank", None)
         return replace(settings, **given)
 
-    def check(self, actual: "Seat") -> None:
+    def check(self, actual: "Placement") -> None:
         for name, given in vars(self).items():
             if given is not None and getattr(actual, name) not in (None, given):
                 raise ValueError(

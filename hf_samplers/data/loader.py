@@ -13,16 +13,16 @@ from torch.utils.data import DataLoader
 
 from ..loss.sample import Sample
 from ..planning import seeds
-from ..planning.bookmark import Bookmark, Place
+from ..planning.cursor import AnyPosition, Cursor
 from ..planning.settings import Settings
-from .collating import ShapeWatch
+from .collating import BudgetCheck
 from .outputs import in_row_order, row_count, take_rows
 from .step import Batch, Step
 from .summary import Summary
 from .weighing import LoopWeighter, LossUnit
 from .world import World, check_epochs
 
-P = TypeVar("P", bound=Place)
+P = TypeVar("P", bound=AnyPosition)
 
 _WORKER_OPTIONS = (
     "pin_memory",
@@ -46,7 +46,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
     own_data = False  # whether the ranks hold different rows, and so save different states
     remembers_rows = True  # of a pass, for gather_in_order
     on_all_ranks = False  # whether every rank goes through each pass, so that they can compare
-    evens_out = False  # whether an epoch's last batches are filled up, as Accelerate's are
+    even_batches = False  # whether an epoch's last batches are filled up, as Accelerate's are
 
     def __init__(self, world: World, dataset: Any, loss_unit: LossUnit = "auto", **kwargs: Any):
         if not kwargs.get("in_order", True):
@@ -56,7 +56,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
             )
         super().__init__(dataset, **kwargs)
         self.gradient_state, self._options = GradientState(), kwargs
-        self.world, self.shapes = world, ShapeWatch()
+        self.world, self.shapes = world, BudgetCheck()
         self.current: tuple[Step, int] | None = None  # the running step, and a batch's place in it
         self.on_next_pass: list[Any] = []  # functions to call once
         self._weighter = LoopWeighter(world, loss_unit, self.sample)
@@ -64,7 +64,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
 
     @property
     @abstractmethod
-    def bookmark(self) -> Bookmark[P]: ...
+    def cursor(self) -> Cursor[P]: ...
 
     @property
     @abstractmethod
@@ -110,14 +110,14 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
 
     @property
     def has_lengths(self) -> bool:
-        return self.settings.strategy != "random"
+        return not self.settings.stock_batches
 
     @property
     def keeps_row_order(self) -> bool:
         """Whether the ranks' batches, joined in turn, are the data set in its own order."""
-        return self.settings.strategy == "random" and not self.settings.shuffle
+        return self.settings.stock_batches and not self.settings.shuffle
 
-    def deal(self, by: str | None) -> None:
+    def balance(self, by: str | None) -> None:
         """Share the stock steps' rows out by this cost, if the lengths are known. None: don't."""
 
     def steps_until(self, epochs: float) -> int:
@@ -140,7 +140,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
 
     @property
     def position(self) -> P:
-        return self.bookmark.position
+        return self.cursor.position
 
     @property
     def epoch(self) -> int:
@@ -153,7 +153,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
 
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch`. The current epoch keeps a loaded position."""
-        self.bookmark.set_epoch(epoch)
+        self.cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches received so far: JSON-able, and equal on all ranks."""
@@ -161,7 +161,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass yield the rows still due."""
-        self.bookmark.load(self.position_in(state))
+        self.cursor.load(self.position_in(state))
 
     def _inner_loader(self, dataset: Any, **kwargs: Any) -> DataLoader[Any]:
         """Runs the workers. Its own generator keeps it from drawing from the global one."""
@@ -187,8 +187,8 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
 
     def __iter__(self) -> Any:
         self.catch_up()
-        start, self._received = self.bookmark.rewind(moves_on=True), []
-        self.bookmark.move(start, start)
+        start, self._received = self.cursor.rewind(moves_on=True), []
+        self.cursor.move(start, start)
         if start.begun:
             # accumulate() counts batches too, and its saved count may be of other settings.
             self.world.accelerator.step = start.taken % self.settings.accumulation_steps
@@ -199,7 +199,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
                     raise ValueError(flaw)
                 for index, batch in enumerate(step.batches):
                     self.current, self.end_of_dataloader = (step, index), batch.after.finished
-                    self.bookmark.move(start, batch.after)  # type: ignore[arg-type]
+                    self.cursor.move(start, batch.after)  # type: ignore[arg-type]
                     if self.remembers_rows:
                         self._received.append((batch.ids, len(batch.lengths)))
                     yield self.on_device(batch.inputs)

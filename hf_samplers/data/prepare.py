@@ -12,8 +12,8 @@ from accelerate.utils import DistributedType
 from torch.utils.data import DataLoader
 
 from ..base.files import STATE_FILE, read_json, write_json
-from ..lengths.sources import is_stream
-from .collating import BatchLayout
+from ..base.kinds import is_stream
+from .collating import CollatorPadding
 from .loader import StepLoader
 from .samplers import PlannedBatchSampler
 from .schedulers import realign
@@ -22,7 +22,7 @@ from .streaming.stream import TokenBudgetStream
 from .summary import log_changes
 from .tables import TableLoader
 from .weighing import LossUnit
-from .world import World, check_launch, objection
+from .world import World, check_launch, unsupported_reason
 
 _loaders_made: WeakKeyDictionary[Accelerator, int] = WeakKeyDictionary()
 
@@ -50,7 +50,7 @@ def prepare_loader(
         **dataloader_kwargs: For `DataLoader`: `collate_fn`, `num_workers` and so on.
     """
     check_launch(accelerator)
-    if reason := objection(accelerator):
+    if reason := unsupported_reason(accelerator):
         raise ValueError(reason)
     world, options = World.of(accelerator), {**dataloader_kwargs, "loss_unit": loss_unit}
     loader = world.agree(
@@ -76,11 +76,11 @@ def _accumulation(accelerator: Accelerator) -> int:
 
 
 def _build(world: World, dataset: Any, sampler: Any, kwargs: dict[str, Any]) -> StepLoader[Any]:
-    seat = world.seat(_accumulation(world.accelerator))
-    layout = BatchLayout.of(kwargs.get("collate_fn"))
+    placement = world.placement(_accumulation(world.accelerator))
+    layout = CollatorPadding.of(kwargs.get("collate_fn"))
     if isinstance(sampler, PlannedBatchSampler) and not is_stream(dataset):
         in_tokens = sampler.planner.table.lengths.dtype.kind == "i"
-        sampler.bind(seat, layout.fitted(sampler.planner.settings, in_tokens))
+        sampler.bind(placement, layout.fitted(sampler.planner.settings, in_tokens))
         len(sampler)  # raises now if no step can be planned
         return TableLoader(world, dataset, sampler, **kwargs)
     if sampler is None and is_stream(dataset) and not isinstance(dataset, TokenBudgetStream):
@@ -95,7 +95,7 @@ def _build(world: World, dataset: Any, sampler: Any, kwargs: dict[str, Any]) -> 
             "A table needs one of our batch samplers, as in prepare_loader(accelerator, dataset, "
             "TokenBudgetBatchSampler(dataset, max_tokens)). A stream needs none."
         )
-    stream.bind(seat, layout.fitted(stream.settings, in_tokens=True))
+    stream.bind(placement, layout.fitted(stream.settings, in_tokens=True))
     return StreamLoader(world, stream, **kwargs)
 
 

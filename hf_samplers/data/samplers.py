@@ -10,12 +10,13 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from ..base.rng import stock_order
+from ..base.validation import check_bool, check_int
 from ..lengths import read_lengths
-from ..planning.bookmark import Bookmark
-from ..planning.draw import check_weights
+from ..planning.cursor import Cursor
 from ..planning.planner import Planner
 from ..planning.position import Position, restore
-from ..planning.settings import Settings, flag, whole
+from ..planning.sampling.draw import check_weights
+from ..planning.settings import Settings
 from ..planning.table import CostTable, UnknownLengths
 from . import job, keywords
 from .sources import read_sources
@@ -51,9 +52,9 @@ class PlannedBatchSampler(Sampler[list[int]]):
         allow_fillers: bool = False,
         **options: Any,
     ) -> None:
-        self._seat = job.Seat(num_replicas, rank, accumulation_steps)
-        self._allow_fillers = flag("allow_fillers", allow_fillers)
-        settings = self._seat.applied_to(keywords.applied(settings, options))
+        self._placement = job.Placement(num_replicas, rank, accumulation_steps)
+        self._allow_fillers = check_bool("allow_fillers", allow_fillers)
+        settings = self._placement.applied_to(keywords.applied(settings, options))
         if mixture_column is not None and not settings.mixes:
             raise ValueError("mixture_column needs mixture_shares or mixture_temperature.")
         sources = None if mixture_column is None else read_sources(lengths, mixture_column)
@@ -64,7 +65,7 @@ class PlannedBatchSampler(Sampler[list[int]]):
         if weights is not None:
             weights = check_weights(weights, len(table))
         planner = Planner(table, settings, weights, stock_order, sources)
-        self.bookmark = Bookmark(Position.start(planner))
+        self.cursor = Cursor(Position.start(planner))
         if len(table.dropped):
             warnings.warn(f"{table.describe_oversize()}. They are dropped.", stacklevel=3)
         self._knows_ranks = num_replicas is not None
@@ -73,33 +74,33 @@ class PlannedBatchSampler(Sampler[list[int]]):
 
     @property
     def planner(self) -> Planner:
-        return self.bookmark.position.planner
+        return self.cursor.position.planner
 
     def replan(self, settings: Settings) -> None:
         if settings != self.planner.settings:
             _check_has_lengths(self.planner.table, settings)
-            was_loaded, planner = self.bookmark.is_loaded, self.planner.under(settings)
-            self.bookmark = Bookmark(Position.start(planner, self.epoch))
+            was_loaded, planner = self.cursor.is_loaded, self.planner.under(settings)
+            self.cursor = Cursor(Position.start(planner, self.epoch))
             if was_loaded:
-                self.bookmark.load(restore(planner, self._loaded, self._stride))
+                self.cursor.load(restore(planner, self._loaded, self._stride))
 
-    def bind(self, seat: job.Seat, settings: Settings) -> None:
+    def bind(self, placement: job.Placement, settings: Settings) -> None:
         """Take the job's layout and the collator's settings from a loader that marks fillers."""
-        self._seat.check(seat)
-        self._seat = replace(self._seat, rank=seat.rank)
+        self._placement.check(placement)
+        self._placement = replace(self._placement, rank=placement.rank)
         self._allow_fillers = self._knows_ranks = True
-        self.replan(seat.applied_to(settings))
+        self.replan(placement.applied_to(settings))
 
     def _find_ranks(self) -> None:
         """People build the sampler before the process group, so the ranks are read at first use."""
         if not self._knows_ranks:
-            seat = job.Seat(job.data_parallel_size(), self._seat.rank, None)
-            self.replan(seat.applied_to(self.planner.settings))
+            placement = job.Placement(job.data_parallel_size(), self._placement.rank, None)
+            self.replan(placement.applied_to(self.planner.settings))
             self._knows_ranks = True
 
     @property
     def rank(self) -> int | None:
-        return self._seat.rank
+        return self._placement.rank
 
     @property
     def _stride(self) -> int:
@@ -122,7 +123,7 @@ class PlannedBatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         self._check_rank_rule()
         self._find_ranks()
-        start = self.bookmark.rewind()
+        start = self.cursor.rewind()
         if self._needs_fillers(start) and not self._allow_fillers:
             raise ValueError(
                 "There are too few rows to give every rank a batch in every pass of every step. "
@@ -136,11 +137,11 @@ class PlannedBatchSampler(Sampler[list[int]]):
 
     def _batches(self, start: Position) -> Iterator[list[int]]:
         # A DataLoader makes iterators that it never uses, so the position is spent only here.
-        self.bookmark.move(start, start)
+        self.cursor.move(start, start)
         self._loaded = None
         plan, stride = start.plan, self._stride
         for done in range(start.done, len(plan), stride):
-            self.bookmark.move(start, Position(start.within, done + stride))
+            self.cursor.move(start, Position(start.within, done + stride))
             yield plan.batch(done + (self.rank or 0)).tolist() or self.planner.filler_rows
 
     @property
@@ -157,18 +158,18 @@ class PlannedBatchSampler(Sampler[list[int]]):
 
     @property
     def epoch(self) -> int:
-        return self.bookmark.position.epoch
+        return self.cursor.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch`. The current epoch keeps a loaded position."""
-        self.bookmark.set_epoch(epoch)
+        self.cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches yielded so far: small, JSON-able, equal on all ranks."""
         if self._prepared:
             raise ValueError(_USE_PREPARE_LOADER)
         self._find_ranks()
-        return self.bookmark.position.state_dict()
+        return self.cursor.position.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass yield the rows still due, under this sampler's own settings."""
@@ -176,7 +177,7 @@ class PlannedBatchSampler(Sampler[list[int]]):
             raise ValueError(_USE_PREPARE_LOADER)
         self._find_ranks()
         chosen, position = self.epoch, restore(self.planner, state, self._stride)
-        self.bookmark.load(position)
+        self.cursor.load(position)
         self._loaded = state
         # StatefulDataLoader loads at the start of a pass, after the loop has set the epoch.
         if position.finished and chosen == position.epoch + 1:
@@ -201,14 +202,14 @@ class PlannedBatchSampler(Sampler[list[int]]):
                     "prepare_loader."
                 )
             if ranks > 1:
-                job.Seat(ours, None, None).check(job.Seat(ranks, None, None))
+                job.Placement(ours, None, None).check(job.Placement(ranks, None, None))
             self._prepared = True
         self.set_epoch(epoch)
 
 
 def _check_has_lengths(table: CostTable, settings: Settings) -> None:
     needs = {
-        f"The {settings.strategy} strategy": settings.strategy != "random",
+        f"The {settings.strategy} strategy": not settings.stock_batches,
         "max_row_length": settings.max_row_length,
         "A mixture": settings.mixes,
     }
@@ -259,7 +260,7 @@ class SortishBatchSampler(PlannedBatchSampler):
     def __init__(
         self, lengths: Any, batch_size: int, *, max_tokens: float | None = None, **options: Any
     ) -> None:
-        settings = Settings("sortish", max_tokens, whole("batch_size", batch_size))
+        settings = Settings("sortish", max_tokens, check_int("batch_size", batch_size))
         super().__init__(lengths, settings, **options)
 
 
@@ -276,5 +277,5 @@ class BalancedBatchSampler(PlannedBatchSampler):
     def __init__(
         self, lengths: Any, batch_size: int, *, max_tokens: float | None = None, **options: Any
     ) -> None:
-        settings = Settings("balanced", max_tokens, whole("batch_size", batch_size))
+        settings = Settings("balanced", max_tokens, check_int("batch_size", batch_size))
         super().__init__(lengths, settings, **options)

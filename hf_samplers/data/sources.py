@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..lengths.sources import is_a
-from ..planning.mixture import Sources
+from ..base.kinds import is_a
+from ..planning.sampling.mixture import Sources
 
 
 def read_sources(dataset: Any, column: Any) -> Sources:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..loss.weights import step_weights
-from ..planning.bookmark import Place
+from ..planning.cursor import AnyPosition
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +15,7 @@ class Batch:
     inputs: Any  # as the collator returned them
     ids: np.ndarray  # its rows' numbers; none for a filler
     lengths: np.ndarray  # (rows, K), a filler's rows included
-    after: Place  # where the run stands once this batch is consumed
+    after: AnyPosition  # where the run stands once this batch is consumed
     widths: tuple[int, ...] | None = None  # that it was padded to, under max_shapes
     count: float = 0  # the terms that its loss averages over
     weight: float = 0  # the factor for that loss
@@ -31,7 +31,7 @@ class Step:
     columns: list[str]  # that the lengths came from
 
     @property
-    def end(self) -> Place:
+    def end(self) -> AnyPosition:
         return self.batches[-1].after
 
     def weighed(self, counts: Sequence[float], total: float, ranks: int, adds_up: bool) -> "Step":

@@ -56,7 +56,7 @@ def _of_batches(planner: Planner, plan: Plan) -> Summary:
         f"{planner.steps:,} steps per epoch, {rows_per_step:,.1f} rows per step "
         f"({describe_layout(settings)})"
     )
-    if settings.strategy == "random":
+    if settings.stock_batches:
         return Summary(f"The stock Trainer's batches: {steps}.")
     sample = plan.head(max(8, int(_SAMPLE_ROWS / rows_per_step)) * per_step)
     ours = Usage.of(sample, table.lengths, settings)
@@ -82,12 +82,14 @@ def _of_batches(planner: Planner, plan: Plan) -> Summary:
 
 
 def _remedy(table: CostTable, settings: Settings, batch_size: int) -> str:
-    balanced = advice.spelled(advice.as_arguments(advice.as_balanced(settings, batch_size)))
+    balanced = advice.format_arguments(
+        advice.as_arguments(advice.as_balanced(settings, batch_size))
+    )
     if (better := advice.better_mixed(table, settings)) is None:
         return (
             f"A smaller budget or batch size with more accumulation won't fit, so use {balanced}."
         )
     return (
         "Keep the step's size with a smaller budget or batch size and more accumulation: "
-        f"{advice.spelled(advice.as_arguments(better))}. Or use {balanced}."
+        f"{advice.format_arguments(advice.as_arguments(better))}. Or use {balanced}."
     )

@@ -15,11 +15,10 @@ from ..base.rng import fork_rng
 from ..batch import select_rows
 from ..loss.sample import SAMPLE_ROWS, Sample, scratch_copy
 from ..planning import advice, cost, seeds
-from ..planning.bookmark import Bookmark
+from ..planning.cursor import Cursor
 from ..planning.planner import Planner
-from ..planning.position import Position, restore
+from ..planning.position import Position, position_after_stock, restore
 from ..planning.settings import Settings
-from ..planning.stock import position_after_stock, stock_steps
 from .collating import Collator, on_global_generators
 from .digest import content_digest
 from .loader import StepLoader
@@ -61,7 +60,7 @@ class _Tickets:
                 filled[0],
             )
             seed = seeds.derive(settings.seed, seeds.COLLATE, *path) if self.seeded else None
-            is_empty = settings.strategy != "random" and not table.lengths[filled, 0].any()
+            is_empty = not settings.stock_batches and not table.lengths[filled, 0].any()
             widths = start.planner.width_of(filled) if settings.max_shapes else None
             yield _Ticket(filled, len(rows), seed, [table.filler] * is_empty, widths)
 
@@ -71,7 +70,7 @@ def fetch_rows(dataset: Any, rows: list[int]) -> list[Any]:
     return fetch_all(rows) if fetch_all else [dataset[row] for row in rows]
 
 
-def trial_batch(dataset: Any, rows: list[int], collate: Collator) -> Any:
+def dry_run_batch(dataset: Any, rows: list[int], collate: Collator) -> Any:
     """These rows as a batch, made by a copy of the collator."""
     return Sample(fetch_rows(dataset, rows), collate).collated(range(len(rows)))
 
@@ -122,7 +121,7 @@ class TableLoader(StepLoader[Position]):
         self._as_stock, seeded = as_stock, not as_stock or self.num_workers > 0
         self._tickets = _Tickets(self.position, self.batch_sampler.rank or 0, seeded)
         collate = on_global_generators(self.collate_fn) if seeded else self.collate_fn
-        if self.settings.strategy == "random":
+        if self.settings.stock_batches:
             # Code written for the stock loader reads these.
             size = self.settings.most_rows
             object.__setattr__(self, "batch_size", size)  # which a DataLoader refuses to have set
@@ -140,15 +139,15 @@ class TableLoader(StepLoader[Position]):
 
         def collated(rows: list[int]) -> Any:
             with fork_rng(0):
-                return trial_batch(self.dataset, rows, collate)
+                return dry_run_batch(self.dataset, rows, collate)
 
         allow_compiling(self.settings.max_shapes)
         table = self.planner.table
         return Shaper.learnt(collated, cost.padded(table.lengths, self.settings), table.kept)
 
     @property
-    def bookmark(self) -> Bookmark[Position]:
-        return self.batch_sampler.bookmark
+    def cursor(self) -> Cursor[Position]:
+        return self.batch_sampler.cursor
 
     @property
     def planner(self) -> Planner:
@@ -160,12 +159,12 @@ class TableLoader(StepLoader[Position]):
 
     def begin(self) -> None:
         super().begin()
-        if self.evens_out:  # gather_for_metrics cuts the last batches by this
+        if self.even_batches:  # gather_for_metrics cuts the last batches by this
             self.remainder = len(self.dataset) % (self.settings.most_rows * self.world.size)
 
     def steps(self, start: Position) -> Iterator[Step]:
         self._tickets.start = position = start
-        self._tickets.least_rows = self.settings.most_rows if self.evens_out else 1
+        self._tickets.least_rows = self.settings.most_rows if self.even_batches else 1
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(start.epoch)
             self._check_size()
@@ -223,7 +222,7 @@ class TableLoader(StepLoader[Position]):
 
     def detached(self) -> "TableLoader":
         sampler = copy.copy(self.batch_sampler)
-        sampler.bookmark = Bookmark(self.position.at_epoch(self.epoch))
+        sampler.cursor = Cursor(self.position.at_epoch(self.epoch))
         options = {name: own for name, own in self._options.items() if name != "batch_sampler"}
         return TableLoader(self.world, self.dataset, sampler, self._columns, **options)
 
@@ -243,8 +242,8 @@ class TableLoader(StepLoader[Position]):
     def has_lengths(self) -> bool:
         return self.planner.table.has_lengths
 
-    def deal(self, by: str | None) -> None:
-        settings = stock_steps(self.settings, by if self.has_lengths else None)
+    def balance(self, by: str | None) -> None:
+        settings = self.settings.as_stock_steps(by if self.has_lengths else None)
         if settings != self.settings:
             state = self.state_dict()
             self.batch_sampler.replan(settings)

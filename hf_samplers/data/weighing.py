@@ -7,10 +7,10 @@ from typing import Any
 from accelerate.utils import send_to_device
 from torch.nn.parallel import DistributedDataParallel
 
+from ..base.validation import check_choice
 from ..loss.counts import LOSS_UNITS, count_items, likely_units
 from ..loss.sample import Sample
 from ..loss.splitting import try_loss
-from ..planning.settings import choice
 from .step import Step
 from .world import World, check_epochs
 
@@ -18,7 +18,7 @@ LossUnit = str | Callable[[Any], float]
 
 
 def _checked(unit: LossUnit) -> LossUnit:
-    return unit if callable(unit) else choice("loss_unit", unit, LOSS_UNITS)
+    return unit if callable(unit) else check_choice("loss_unit", unit, LOSS_UNITS)
 
 
 class LoopWeighter:

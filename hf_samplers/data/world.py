@@ -12,7 +12,7 @@ from accelerate.utils import DistributedType, gather_object
 from torch.utils._pytree import tree_map_only
 
 from ..base.ranks import Failure, raise_from_any
-from .job import Seat, processes_per_replica
+from .job import Placement, processes_per_replica
 
 T = TypeVar("T")
 
@@ -47,8 +47,8 @@ class World:
     def rank(self) -> int:
         return int(self.accelerator.process_index // self.members)
 
-    def seat(self, accumulation_steps: int) -> Seat:
-        return Seat(self.size, self.rank, accumulation_steps)
+    def placement(self, accumulation_steps: int) -> Placement:
+        return Placement(self.size, self.rank, accumulation_steps)
 
     def gather(self, value: T) -> list[T]:
         """Each data-parallel rank's value."""
@@ -129,7 +129,7 @@ def check_launch(accelerator: Accelerator) -> None:
         )
 
 
-def objection(accelerator: Accelerator) -> str | None:
+def unsupported_reason(accelerator: Accelerator) -> str | None:
     """Why our batches can't keep the promises under this set-up, and the remedy."""
     for option in ("split_batches", "dispatch_batches"):
         if getattr(accelerator, option):

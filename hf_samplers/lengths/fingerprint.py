@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from datasets.fingerprint import Hasher
 
-from .sources import is_a
+from ..base.kinds import is_a
 
 _INSTALLED = (
     *site.getsitepackages(),

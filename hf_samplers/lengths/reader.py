@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base.kinds import is_a
 from . import units
 from .checks import checked
 from .columns import Chooser, ColumnChoice
 from .rows import RowLength, measure_rows
-from .sources import apply_function, is_a, measure, stack
+from .sources import apply_function, measure, stack
 
 Measured = tuple[np.ndarray, list[str]]  # lengths, and the columns that they came from
 

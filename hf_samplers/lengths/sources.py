@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.kinds import check_one_split, is_a, is_plain_table, is_stream
 from . import units
 from .checks import check_row_count, checked, warn_if_padded
 from .columns import MASK, Chooser, ColumnChoice
@@ -74,31 +75,8 @@ def is_quick_to_measure(dataset: Any) -> bool:
     return all(map(is_plain_table, _tables(dataset)))
 
 
-def is_plain_table(dataset: Any) -> bool:
-    return is_a(dataset, "datasets", "Dataset") and dataset.format["type"] != "custom"
-
-
-def is_a(value: Any, module: str, *names: str) -> bool:
-    """`isinstance` that imports nothing: a value can't be of a class that was never loaded."""
-    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
-
-
 def stack(columns: list[np.ndarray]) -> np.ndarray:
     return columns[0] if len(columns) == 1 else np.stack(columns, axis=1)
-
-
-def check_one_split(source: Any) -> None:
-    if is_a(source, "datasets", "DatasetDict", "IterableDatasetDict"):
-        raise TypeError(
-            f"This {type(source).__name__} has the splits {list(source)}. "
-            'Pass one split, such as dataset["train"].'
-        )
-
-
-def is_stream(source: Any) -> bool:
-    return any(
-        is_a(source, module, "IterableDataset") for module in ("torch.utils.data", "datasets")
-    )
 
 
 def row_count(source: Any) -> int:

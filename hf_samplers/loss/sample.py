@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..base.kinds import is_a
 from ..base.rng import fork_rng
 from ..batch import batch_rows, select_rows, tensor_in
-from ..lengths.sources import is_a
 
 SAMPLE_ROWS = 16
 _COPIED_UP_TO = 100_000  # items; anything larger is data, and no tally

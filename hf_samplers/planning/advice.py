@@ -85,5 +85,5 @@ def as_arguments(settings: Settings) -> dict[str, Any]:
     return {**strategy, **sizes(settings), **oversize}
 
 
-def spelled(arguments: dict[str, Any]) -> str:
+def format_arguments(arguments: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in arguments.items())

@@ -20,7 +20,7 @@ def check_together(settings: Settings) -> None:
     if settings.strategy != "token_budget" and settings.batch_size is None:
         raise ValueError(f"The {settings.strategy} strategy needs a batch_size.")
     runs_alone = settings.oversize == "alone" and settings.max_row_length
-    if settings.strategy == "random" and (settings.max_tokens or runs_alone):
+    if settings.stock_batches and (settings.max_tokens or runs_alone):
         wish = "keep a budget" if settings.max_tokens else "run a long row alone"
         raise ValueError(
             f"The random strategy takes rows as they come, so it can't {wish}. "

@@ -12,16 +12,15 @@ from functools import cached_property
 import numpy as np
 
 from . import seeds
-from .advice import sizes, spelled, with_fewer_rows
-from .arrange import RowsToBatch
-from .balanced import BalancedPlan
+from .advice import format_arguments, sizes, with_fewer_rows
+from .balanced.plan import BalancedPlan
+from .budget.arrange import RowsToBatch
 from .conflicts import check_table
-from .draw import Draw, copies_apart
-from .mixture import Sources, SourceShare
-from .plan import Batches, Plan
+from .plan import Batches, Plan, Shapes
+from .sampling.draw import Draw, copies_apart
+from .sampling.mixture import Sources, SourceShare
 from .settings import Settings
-from .shaped import ShapedRows
-from .shapes import Shapes
+from .shapes.rows import ShapedRows
 from .steps import StepsPlan, batch_count
 from .table import CostTable
 
@@ -288,7 +287,7 @@ class Planner:
             f"A balanced step of {settings.rows_per_step} rows doesn't fit in "
             f"{settings.batches_per_step} batches within {limit}. The same steps fit with "
             f"batch_size={smaller.batch_size} and accumulation_steps={smaller.accumulation_steps} "
-            f"(training arguments: {spelled(sizes(smaller))})."
+            f"(training arguments: {format_arguments(sizes(smaller))})."
         )
 
     def plan_rest(self, rows: np.ndarray, epoch: int, segment: int, shuffled: bool) -> Plan:

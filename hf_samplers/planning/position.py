@@ -10,7 +10,7 @@ import numpy as np
 from .plan import Batches, Plan
 from .planner import Planner
 from .settings import PLANNER_VERSION, Settings
-from .state import seal, unseal
+from .state import make_state, read_state
 
 AFRESH = "start the epoch afresh (ignore_data_skip=True in the training arguments)"
 
@@ -108,7 +108,7 @@ class Position:
     def state_dict(self) -> dict[str, Any]:
         settings, plan = replace(self.planner.settings, planner=self.within.version), self.plan
         current = Segment(settings, self.done, plan.checksum, plan.split_checksum(self.done))
-        return seal(
+        return make_state(
             "batches",
             {
                 "planner": self.within.version,
@@ -122,7 +122,7 @@ class Position:
 
 def restore(planner: Planner, state: Any, stride: int = 1) -> Position:
     """The saved position, for a reader that takes `stride` batches of the plan at a time."""
-    content = unseal("batches", state)
+    content = read_state("batches", state)
     _check_fits(planner, content)
     segments = [
         Segment(**{**part, "settings": Settings(**part["settings"])})
@@ -182,7 +182,7 @@ def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -
         plan, per_step = plan_under(segment.settings), segment.settings.batches_per_step
         finished = segment.batches >= len(plan)
         in_mid_step = segment.batches % per_step > 0 and not finished
-        _check_lengths(planner, not in_mid_step or segment.settings.strategy == "random", segment)
+        _check_lengths(planner, not in_mid_step or segment.settings.stock_batches, segment)
         # At a step's end, the rows that are left don't depend on the split.
         if not _is_same(plan, segment, compare_split=segment.settings == ours or in_mid_step):
             raise ValueError(
@@ -223,3 +223,18 @@ def _check_lengths(planner: Planner, can_do_without: bool, segment: Segment) -> 
             f"This state was saved under {what}, and the rows that it left can't be found without "
             f"the lengths. Resume with that, or {AFRESH}."
         )
+
+
+def position_after_stock(planner: Planner, stock: Settings, step: int, epoch: float) -> Position:
+    """Its steps are those of our random strategy, so they are replayed as such a segment."""
+    rows = len(planner.table)
+    rounds = rows * stock.accumulation_steps / stock.rows_per_step
+    rounds = math.floor(rounds) if stock.drop_last else math.ceil(rounds)
+    number, steps = divmod(step, max(1, math.ceil(rounds / stock.accumulation_steps)))
+    if not rounds or not math.isclose(epoch, number + steps * stock.accumulation_steps / rounds):
+        raise LookupError(f"its step and epoch don't fit a data set of {rows} rows")
+    if not planner.draw.is_fixed or planner.draw.layer_count > 1:
+        raise LookupError("this run draws or repeats rows, and that one didn't")
+    checksum = planner.under(stock).plan(number).checksum
+    segment = Segment(stock, steps * stock.batches_per_step, checksum)
+    return follow(planner, number, [segment], planner.settings.num_replicas)

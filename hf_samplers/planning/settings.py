@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..base.validation import choice as choice
-from ..base.validation import cost_kinds, shares
-from ..base.validation import flag as flag
-from ..base.validation import positive as positive
-from ..base.validation import whole as whole
+from ..base.validation import (
+    check_bool,
+    check_choice,
+    check_cost,
+    check_int,
+    check_positive,
+    check_shares,
+)
 from .conflicts import check_together
 
 STRATEGIES = ("token_budget", "sortish", "balanced", "random")
@@ -73,34 +76,38 @@ class Settings:
     def _checked(self) -> dict[str, Any]:
         given = {name: value for name, value in vars(self).items() if value is not None}
         checked: dict[str, Any] = {
-            "strategy": choice("strategy", self.strategy, STRATEGIES),
-            "oversize": choice("oversize", self.oversize, ("error", "drop", "alone")),
-            "cost": cost_kinds(self.cost),
-            "seed": whole("seed", self.seed, least=0),
-            "shuffle": flag("shuffle", self.shuffle),
-            "drop_last": flag("drop_last", self.drop_last),
-            "stock_tail": flag("stock_tail", self.stock_tail),
-            "length_tolerance": positive("length_tolerance", self.length_tolerance, or_zero=True),
-            "pad_to_multiple_of": whole("pad_to_multiple_of", self.pad_to_multiple_of),
-            "repeats": positive("repeats", self.repeats),
+            "strategy": check_choice("strategy", self.strategy, STRATEGIES),
+            "oversize": check_choice("oversize", self.oversize, ("error", "drop", "alone")),
+            "cost": check_cost(self.cost),
+            "seed": check_int("seed", self.seed, least=0),
+            "shuffle": check_bool("shuffle", self.shuffle),
+            "drop_last": check_bool("drop_last", self.drop_last),
+            "stock_tail": check_bool("stock_tail", self.stock_tail),
+            "length_tolerance": check_positive(
+                "length_tolerance", self.length_tolerance, or_zero=True
+            ),
+            "pad_to_multiple_of": check_int("pad_to_multiple_of", self.pad_to_multiple_of),
+            "repeats": check_positive("repeats", self.repeats),
         }
         for name in ("num_replicas", "accumulation_steps"):
-            checked[name] = whole(name, getattr(self, name), most=MAX_BATCHES_PER_STEP)
+            checked[name] = check_int(name, getattr(self, name), most=MAX_BATCHES_PER_STEP)
         for name in ("batch_size", "max_batch_size", "num_samples", "max_shapes", "agreed_steps"):
             if name in given:
-                checked[name] = whole(name, given[name], most=MAX_ROWS)
+                checked[name] = check_int(name, given[name], most=MAX_ROWS)
         for name in ("max_tokens", "max_row_length", "quadratic_length", "mixture_temperature"):
             if name in given:
-                checked[name] = positive(name, given[name])
+                checked[name] = check_positive(name, given[name])
         if "sort_window" in given:
-            checked["sort_window"] = whole("sort_window", self.sort_window)
+            checked["sort_window"] = check_int("sort_window", self.sort_window)
         if "replacement" in given:
-            checked["replacement"] = flag("replacement", self.replacement)
+            checked["replacement"] = check_bool("replacement", self.replacement)
         if "mixture_shares" in given:
-            checked["mixture_shares"] = shares(self.mixture_shares)
+            checked["mixture_shares"] = check_shares(self.mixture_shares)
         if "length_scales" in given:
             scales = np.atleast_1d(given["length_scales"]).tolist()
-            checked["length_scales"] = tuple(positive("length_scales", scale) for scale in scales)
+            checked["length_scales"] = tuple(
+                check_positive("length_scales", scale) for scale in scales
+            )
         return checked
 
     @property
@@ -133,6 +140,16 @@ class Settings:
         return self.mixture_shares is not None or self.mixture_temperature is not None
 
     @property
+    def stock_batches(self) -> bool:
+        """Whether batches take the rows as they come, like the stock Trainer's, without lengths."""
+        return self.strategy == "random"
+
+    @property
+    def stock_steps(self) -> bool:
+        """Whether these are the default's steps: the stock Trainer's, balanced or not."""
+        return self.stock_batches or self.stock_tail
+
+    @property
     def keeps_order(self) -> bool:
         """Whether each step simply takes the next rows, as the stock Trainer's does."""
         return self.strategy in ("random", "balanced")
@@ -157,6 +174,17 @@ class Settings:
         """The most rows that one batch may hold."""
         limit = self.batch_size if self.strategy in ("sortish", "random") else self.max_batch_size
         return limit or MAX_ROWS
+
+    def as_stock_steps(self, balanced_by: str | None) -> "Settings":
+        """The stock Trainer's steps: in its own batches, or balanced over the ranks by a cost."""
+        if balanced_by is None:
+            return replace(
+                self, strategy="random", max_batch_size=None, cost="padded", stock_tail=False
+            )
+        most = self.batch_size
+        return replace(
+            self, strategy="balanced", max_batch_size=most, cost=balanced_by, stock_tail=True
+        )
 
     def same_steps(self, other: "Settings") -> bool:
         """Whether both put the same rows in each step, however they spread them over ranks."""

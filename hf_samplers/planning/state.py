@@ -30,12 +30,12 @@ def _digest(content: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def seal(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+def make_state(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
     state: dict[str, Any] = json.loads(json.dumps({"kind": kind, "format": FORMAT, **content}))
     return {**state, "seal": _digest(state)}
 
 
-def unseal(kind: str, state: Any) -> dict[str, Any]:
+def read_state(kind: str, state: Any) -> dict[str, Any]:
     """The content of `state`, if it is a whole and unedited state of this kind."""
     if not isinstance(state, Mapping):
         raise TypeError(f"A state is the dict from state_dict(), not {type(state).__name__}.")

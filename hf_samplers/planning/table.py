@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from ..base.validation import check_int
 from . import cost
-from .classes import Classes, classify
-from .settings import MAX_ROWS, Settings, whole
+from .buckets import Classes, classify
+from .settings import MAX_ROWS, Settings
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class UnknownLengths:
     rows: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rows", whole("The number of rows", self.rows, most=MAX_ROWS))
+        object.__setattr__(self, "rows", check_int("The number of rows", self.rows, most=MAX_ROWS))
 
 
 class CostTable:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from ..base.kinds import is_plain_table
 from ..base.log import logger
 from ..lengths.checks import checked
 from ..lengths.columns import DEFAULT_COLUMNS, MASK, ColumnChoice
 from ..lengths.pairs import ANSWERS, PAIRS, PROMPT, as_pairs, pair_columns
 from ..lengths.reader import LengthReader
-from ..lengths.sources import is_plain_table, real_lengths, row_count
+from ..lengths.sources import real_lengths, row_count
 from .tokens import TEMPLATE_COLUMNS, Row, RowTokenizer, dialogue_columns, is_chat
 
 _MASK_ROWS = 16  # looked at, before a second pass over rows that are slow to fetch

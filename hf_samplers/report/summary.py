@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..base.validation import check_positive
 from ..lengths.columns import DEFAULT_COLUMNS
 from ..lengths.pairs import PAIRS
 from ..planning import advice
-from ..planning.settings import Settings, positive
+from ..planning.settings import Settings
 from ..planning.table import CostTable
 from .compare import (
     Outcome,
@@ -67,7 +68,7 @@ def make_report(
     if isinstance(tokenizer, str | PathLike):
         tokenizer = _load_tokenizer(tokenizer)
     if max_length is not None:
-        max_length = positive("max_length", max_length)
+        max_length = check_positive("max_length", max_length)
         max_length = int(max_length) if max_length.is_integer() else max_length
     measured = measure(data, columns, tokenizer, max_length)
     lengths, names = measured.real, measured.columns
@@ -119,7 +120,7 @@ def _default_batch_size(lengths: np.ndarray, max_tokens: float | None) -> int:
     if max_tokens is None:
         return _TRAINER_BATCH_SIZE
     return max(
-        1, round(positive("max_tokens", max_tokens) * len(lengths) / lengths.sum(dtype=float))
+        1, round(check_positive("max_tokens", max_tokens) * len(lengths) / lengths.sum(dtype=float))
     )
 
 
@@ -163,8 +164,9 @@ def _suggest(lengths: np.ndarray, budgeted: Outcome) -> tuple[Settings, list[str
             f"the arguments below use {remedy}: {usage.steps:,} steps, useful share "
             f"{usage.useful_share:.1%}, drift {usage.drift:.0%}, and a costliest batch of "
             f"{usage.costs.max():,.0f}. For a causal language model there is another remedy: keep "
-            f"{advice.spelled(advice.sizes(budgeted.settings))} and add batch_cost='sum'. With an "
-            "ordinary collator, the budget then counts real tokens and each batch mixes lengths."
+            f"{advice.format_arguments(advice.sizes(budgeted.settings))} and add "
+            "batch_cost='sum'. With an ordinary collator, the budget then counts real tokens and "
+            "each batch mixes lengths."
         )
     if len(table.oversize):
         notes.append(

@@ -9,10 +9,11 @@ from typing import Any
 
 from transformers import Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
+from ..base.validation import check_choice, check_positive
 from ..data.job import processes_per_replica
 from ..loss.counts import LOSS_UNITS
 from ..padding import LAYOUTS
-from ..planning.settings import STRATEGIES, choice, positive
+from ..planning.settings import STRATEGIES
 from .fields import DEFAULTS, Options, describe_options, is_set
 from .options import accumulation_for, finds_budget, strategy_of, training_settings
 
@@ -39,17 +40,17 @@ class SortishArgumentsMixin(Options):
             raise ValueError(
                 "A mixture needs mixture_column, and mixture_shares or mixture_temperature."
             )
-        choice("loss_unit", self.loss_unit, LOSS_UNITS)
-        choice("skip_padding", self.skip_padding, LAYOUTS)
+        check_choice("loss_unit", self.loss_unit, LOSS_UNITS)
+        check_choice("skip_padding", self.skip_padding, LAYOUTS)
         if isinstance(self.max_tokens_per_batch, str) and not finds_budget(self):
             with suppress(ValueError):  # the command line gives text
                 self.max_tokens_per_batch = float(self.max_tokens_per_batch)
         budgets = ["max_tokens_per_batch"] * (not finds_budget(self))
         for name in (*budgets, "eval_max_tokens_per_batch", "tokens_per_step"):
             if getattr(self, name) is not None:
-                positive(name, getattr(self, name))
+                check_positive(name, getattr(self, name))
         if self.batching_strategy is not None:
-            choice("batching_strategy", self.batching_strategy, STRATEGIES)
+            check_choice("batching_strategy", self.batching_strategy, STRATEGIES)
         training_settings(self)
         super().__post_init__()  # type: ignore[misc]
         self._derive_accumulation()

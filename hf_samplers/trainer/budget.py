@@ -10,10 +10,10 @@ import torch
 from accelerate.utils import gather_object, model_has_dtensor, release_memory
 from torch.nn import Linear
 
-from ..data.tables import TableLoader, trial_batch
+from ..data.tables import TableLoader, dry_run_batch
 from ..padding.rehearsal import traceless
 from ..planning.advice import longest_cost
-from ..planning.worst import worst_batches
+from ..planning.budget.worst import worst_batches
 from .memory import is_out_of_memory
 from .trial import Findings, Rehearsal
 
@@ -114,7 +114,7 @@ class _Probe:
     def _run(self, rows: list[int]) -> None:
         """The gradients stay, as they do through an accumulation."""
         trainer, loader = self._trainer, self._loader
-        batch = trial_batch(loader.dataset, rows, loader.collate_fn)
+        batch = dry_run_batch(loader.dataset, rows, loader.collate_fn)
         with trainer.accelerator.autocast(), _host_limit(trainer):
             loss = self._rehearsal.loss(batch)
         loss.mean().backward()

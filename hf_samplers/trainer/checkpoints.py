@@ -1,4 +1,4 @@
-"""Which checkpoint folders are whole.
+"""Which checkpoint folders are complete, and what one of them holds.
 
 Trainer writes `trainer_state.json` last, and we make it wait until every rank has written its
 own files. So a folder is whole when that file is, and no file listed before it has been cut since.
@@ -11,18 +11,26 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..base.files import read_json, write_json
+from ..base.files import STATE_FILE, read_json, write_json
+from ..base.kinds import is_stream
+from ..planning.position import AFRESH
+from ..planning.settings import Settings
+from ..planning.state import read_state
 
 RUN_FILE = "sampler_run.json"  # the schedule's place, and sizes lowered after running out of memory
 MANIFEST_FILE = "checkpoint_files.json"
 _SENTINEL = "checkpoint-is-incomplete.txt"  # Trainer's own, on SIGTERM
+# People copy only the files that they know, so Trainer's own state holds a copy of ours.
+COPY_KEY = "hf_samplers"
 _ASIDE = ".previous"
 _WEIGHTS = re.compile(r"model.*\.(safetensors|bin|distcp|pt)$")
 
@@ -128,3 +136,74 @@ def choose(asked: str | bool | Path | None, output_dir: str) -> Path | None:
     if asked is True:
         problem = f"No valid checkpoint found in output directory ({output_dir})"
     raise ValueError(f"{problem}. Leave out resume_from_checkpoint to start from the beginning.")
+
+
+def batch_sizes(args: Any) -> list[int]:
+    return [args.world_size, args.per_device_train_batch_size, args.gradient_accumulation_steps]
+
+
+def collator_file(folder: Path, trainer: Any) -> Path:
+    return folder / f"collator_rng_{trainer.args.process_index}.pth"
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """The checkpoint that a run resumes from. All is empty if there is none."""
+
+    folder: Path | None = None
+    trainer_state: dict[str, Any] = field(default_factory=dict)
+    run: dict[str, Any] = field(default_factory=dict)  # empty if the stock Trainer saved it
+    position: dict[str, Any] | None = None
+
+    @classmethod
+    def chosen(cls, asked: Any, args: Any) -> "SavedRun":
+        folder = choose(asked, args.output_dir)
+        if folder is None:
+            return cls()
+        state = read_json(folder / TRAINER_STATE_NAME)
+        copies = (state.get("stateful_callbacks") or {}).get(COPY_KEY, {})
+        run, position = (
+            read_json(folder / name) if (folder / name).exists() else copies.get(name)
+            for name in (RUN_FILE, STATE_FILE)
+        )
+        return cls(folder, state, read_state("run", run) if run else {}, position)
+
+    @property
+    def path(self) -> str | None:
+        return None if self.folder is None else str(self.folder)
+
+    @property
+    def settings(self) -> list[Settings]:
+        """Those that the checkpoint's epoch ran under, in turn."""
+        if self.position is None:
+            return []
+        content = read_state(str(self.position.get("kind")), self.position)
+        parts = [part["settings"] for part in content.get("segments", [])] or [content["layout"]]
+        names = {entry.name for entry in fields(Settings)}
+        return [Settings(**{k: v for k, v in part.items() if k in names}) for part in parts]
+
+    def needs_stock_loader(self, dataset: Any) -> bool:
+        """Only its own loader knows where the stock Trainer stood in a stream."""
+        return self.folder is not None and self.position is None and is_stream(dataset)
+
+    def check_same_batches(self, args: Any) -> None:
+        """Trainer finds its place in someone else's batches by counting them."""
+        saved, now = self.run.get("batches", batch_sizes(args)), batch_sizes(args)
+        if args.ignore_data_skip or args.auto_find_batch_size:
+            return
+        grouped = [own for own in self.settings if not own.stock_steps]
+        if saved != now or grouped:
+            raise ValueError(
+                f"{self.folder} was saved with other batches (ranks, batch size and accumulation "
+                f"{saved}, now {now}), and this trainer's own loader can't find the rows that are "
+                f"still due. Resume with the saved settings, or {AFRESH}."
+            )
+
+    @staticmethod
+    def take_out_of(state: Any) -> None:
+        state.stateful_callbacks.pop(COPY_KEY, None)
+
+    def restore_collator(self, trainer: Any) -> None:
+        if self.folder is not None and (path := collator_file(self.folder, trainer)).exists():
+            trainer.data_collator.create_rng()
+            trainer.data_collator.generator.set_state(torch.load(path, weights_only=True))

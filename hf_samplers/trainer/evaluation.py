@@ -55,7 +55,7 @@ class Evaluator:
         loader.set_epoch(0)
         with (
             fork_rng(self._args.seed % 2**32, self._args.device),
-            overriding(loader, evens_out=False),
+            overriding(loader, even_batches=False),
         ):
             output = self._joined(loop) if loader.keeps_row_order else self._sorted(loop, predicts)
         metrics = dict(output.metrics)

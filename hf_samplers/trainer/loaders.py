@@ -10,21 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from ..data.collating import BatchLayout, on_global_generators
+from ..base.kinds import check_one_split, is_datasets_stream, is_stream
+from ..data.collating import CollatorPadding, on_global_generators
 from ..data.loader import StepLoader
 from ..data.samplers import PlannedBatchSampler
 from ..data.sources import read_sources
 from ..data.streaming.loader import StreamLoader
-from ..data.streaming.source import from_datasets
 from ..data.streaming.stream import NEED_A_TABLE, TokenBudgetStream
 from ..data.tables import TableLoader
 from ..data.world import World
 from ..lengths.columns import ColumnChoice
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
-from ..lengths.sources import check_one_split, is_stream, measure
+from ..lengths.sources import measure
 from ..planning.settings import Settings
-from ..planning.stock import stock_steps
 from ..planning.table import UnknownLengths
 from .fields import option
 from .generation import GENERATING, Generation
@@ -59,7 +58,7 @@ class LoaderFactory:
         """A run that names no strategy keeps that of the checkpoint, saved under these settings."""
         args, self._saved, self._inherited = self._trainer.args, saved, {}
         names_none = not (option(args, "batching_strategy") or option(args, "max_tokens_per_batch"))
-        if saved and names_none and not (saved[-1].strategy == "random" or saved[-1].stock_tail):
+        if saved and names_none and not saved[-1].stock_steps:
             last = saved[-1]
             self._inherited = {"batching_strategy": last.strategy}
             if last.strategy == "token_budget":
@@ -81,11 +80,11 @@ class LoaderFactory:
         args = self.args
         settings = training_settings(args)
         settings = replace(settings, accumulation_steps=args.gradient_accumulation_steps)
-        if settings.strategy == "random":
+        if settings.stock_batches:
             settings = replace(settings, batch_size=batch_size, max_batch_size=None, seed=seed)
         loader = self._build(dataset, settings, training=True)
         if self._saved and self._saved[-1].stock_tail and strategy_of(args) is None:
-            loader.deal(str(self._saved[-1].cost) if loader.world.size > 1 else None)
+            loader.balance(str(self._saved[-1].cost) if loader.world.size > 1 else None)
         if (wanted := option(args, "tokens_per_step")) is not None:
             _meet_tokens_per_step(loader, wanted)
         loader.steps_per_epoch  # noqa: B018 - raises now if no step can be planned
@@ -115,14 +114,14 @@ class LoaderFactory:
     ) -> StepLoader[Any]:
         check_one_split(dataset)
         trainer, args, world = self._trainer, self.args, world_of(self._trainer)
-        as_stock = training and settings.strategy == "random"
+        as_stock = training and settings.stock_batches
         collator = (
             trainer.data_collator if as_stock else on_global_generators(trainer.data_collator)
         )
         reader = length_reader_for(args, trainer.model, collator, self._length_function)
         if generation is not None:
             in_tokens = getattr(trainer.model, "main_input_name", "input_ids") == "input_ids"
-            rounded = BatchLayout.of(collator).fitted(settings, in_tokens)
+            rounded = CollatorPadding.of(collator).fitted(settings, in_tokens)
             reader, settings = generation.priced(reader, rounded)
         purpose = "training" if training else "evaluation"
         workers = {
@@ -133,11 +132,11 @@ class LoaderFactory:
             "multiprocessing_context": args.dataloader_multiprocessing_context,
             "in_order": args.dataloader_in_order,
         }
-        seat = world.seat(settings.accumulation_steps)
+        placement = world.placement(settings.accumulation_steps)
         if is_stream(dataset):
             stream = self._stream(dataset, settings, reader, training)
-            is_own = stream is dataset or settings.strategy != "random"
-            stream.bind(seat, stream.settings if is_own else _read_by_step(stream.settings))
+            is_own = stream is dataset or not settings.stock_batches
+            stream.bind(placement, stream.settings if is_own else _read_by_step(stream.settings))
             # With one reader per rank, the rows' numbers are their places in the stream.
             workers["num_workers"] = min(args.dataloader_num_workers, np.inf if training else 1)
             _, collator = self._remove_columns(stream, collator, purpose)
@@ -153,12 +152,12 @@ class LoaderFactory:
             )
         else:
             sampler = _evaluation_sampler(lengths, settings)
-        sampler.bind(seat, sampler.planner.settings)
+        sampler.bind(placement, sampler.planner.settings)
         dataset, collator = self._remove_columns(dataset, collator, purpose)
         loader = TableLoader(
             world, dataset, sampler, columns, as_stock, collate_fn=collator, **workers
         )
-        loader.evens_out = not training and settings.strategy == "random" and world.size > 1
+        loader.even_batches = not training and settings.stock_batches and world.size > 1
         return loader
 
     def _measure(
@@ -168,7 +167,7 @@ class LoaderFactory:
         # What generating costs depends on each call's keywords.
         generates = not training and getattr(self.args, "predict_with_generate", False)
         trainer, keep = self._trainer, self._is_held(dataset) and not generates
-        if settings.strategy != "random":
+        if not settings.stock_batches:
             return self._lengths.for_grouping(dataset, reader, keep, training)
         to_replay = not all(saved.keeps_order for saved in self._saved)
         if training and (to_replay or asks_for_lengths(self.args)):
@@ -192,11 +191,11 @@ class LoaderFactory:
                 f"{names[0]} needs all rows at once, which a stream can't give. Do without it, "
                 "or load the data set as a table."
             )
-        if settings.strategy != "random":
+        if not settings.stock_batches:
             sample: Measured = (np.zeros(1, np.int64), [])
             # Another kind of source might not give a row again once it has been looked at.
-            rounds = BatchLayout.of(self._trainer.data_collator).multiple > 1
-            if rounds and from_datasets(dataset) and (first := list(islice(dataset, 1))):
+            rounds = CollatorPadding.of(self._trainer.data_collator).multiple > 1
+            if rounds and is_datasets_stream(dataset) and (first := list(islice(dataset, 1))):
                 sample = reader.rows(first)
             settings = self._fitted(settings, dataset, *sample, training)
         options = asdict(settings)
@@ -220,11 +219,11 @@ class LoaderFactory:
         self, settings: Settings, dataset: Any, lengths: Any, columns: list[str], training: bool
     ) -> Settings:
         """Allow for what the collator does to the batch's size."""
-        if settings.strategy == "random":
-            return stock_steps(settings, None)
+        if settings.stock_batches:
+            return settings.as_stock_steps(None)
         if columns == GENERATING:
             return settings
-        layout = BatchLayout.of(self._trainer.data_collator)
+        layout = CollatorPadding.of(self._trainer.data_collator)
         if layout.flattens and option(self.args, "batch_cost") is None:
             settings = replace(settings, cost="sum")
         if settings.cost == "sum" and not layout.flattens:
@@ -242,7 +241,7 @@ def _read_by_step(settings: Settings) -> Settings:
 
 
 def _evaluation_sampler(lengths: Any, settings: Settings) -> PlannedBatchSampler:
-    if settings.strategy == "random":
+    if settings.stock_batches:
         return PlannedBatchSampler(lengths, settings)
     # A remainder and the rows that run alone may need shapes that the training rows don't.
     shapes = settings.max_shapes and max(settings.max_shapes, 3)

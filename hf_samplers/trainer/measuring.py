@@ -12,15 +12,15 @@ import numpy as np
 from accelerate.utils import extract_model_from_parallel
 from transformers.trainer_utils import unwrap_peft_model
 
+from ..base.kinds import is_a, is_datasets_stream, is_stream
 from ..base.rng import fork_rng
-from ..data.collating import BatchLayout
-from ..data.streaming.source import from_datasets
+from ..data.collating import CollatorPadding
 from ..lengths.checks import warn_if_padded
 from ..lengths.columns import DEFAULT_COLUMNS, ColumnChoice, first_of
 from ..lengths.pairs import PAIRS, as_pairs, pair_columns
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
-from ..lengths.sources import is_a, is_quick_to_measure, is_stream, real_lengths, row_count
+from ..lengths.sources import is_quick_to_measure, real_lengths, row_count
 from ..planning.table import UnknownLengths
 from .fields import option
 
@@ -66,11 +66,11 @@ def length_reader_for(
     return LengthReader(_ModelColumns(main_input, has_target), combine=pairs)
 
 
-def lines_per_row(dataset: Any, columns: list[str], layout: BatchLayout) -> int:
+def lines_per_row(dataset: Any, columns: list[str], layout: CollatorPadding) -> int:
     """How many lines of a batch, each rounded up alone, one row's length stands for."""
     if columns == [PAIRS]:
         return 2
-    can_peek = from_datasets(dataset) or not is_stream(dataset)
+    can_peek = is_datasets_stream(dataset) or not is_stream(dataset)
     if layout.multiple == 1 or not can_peek:
         return 1
     with fork_rng(0):

@@ -60,7 +60,7 @@ class MemoryGuard:
         if not is_out_of_memory(error) or not (feed.in_passes or args.auto_find_batch_size):
             raise error
         if not feed.in_passes:
-            if feed.run.loader.settings.strategy == "random":
+            if feed.run.loader.settings.stock_batches:
                 raise error  # for Trainer's own retry, as without us
             raise _NoRetryError(
                 "Memory ran out in an evaluation, a save or the optimizer, where "
@@ -74,7 +74,9 @@ class MemoryGuard:
             raise _NoRetryError(_describe_failed_batch(args, feed)) from error
         sizes = advice.sizes(smaller)
         self._set(args, sizes)
-        warnings.warn(f"Out of memory. Going on with {advice.spelled(sizes)}.", stacklevel=2)
+        warnings.warn(
+            f"Out of memory. Going on with {advice.format_arguments(sizes)}.", stacklevel=2
+        )
 
     def lower_evaluation(self, args: Any, loader: StepLoader[Any], error: RuntimeError) -> None:
         """Halve an evaluation's budget for it to run again with, or raise."""

@@ -19,7 +19,7 @@ def batch_usage(
     """The real tokens in one rank's batches, and the positions that are computed for them."""
     real, settings = [not batch.is_filler for batch in step.batches], loader.settings
     masks: list[Any] = [tensor_in(batch.inputs, "attention_mask") for batch in step.batches]
-    by_mask = skipper is not None or settings.strategy == "random" or settings.stock_tail
+    by_mask = skipper is not None or settings.stock_steps
     if by_mask and len(step.columns) < 2 and all(mask is not None for mask in masks):
         sizes = [(mask != 0).flatten(0, -2).sum(dim=-1).numpy() for mask in masks]
         tokens = np.array([own.sum() for own in sizes])

@@ -109,7 +109,7 @@ def evaluation_settings(args: Any, was_lowered: bool) -> Settings:
     """A budget that `was_lowered` after running out of memory may have fallen below a row."""
     training, budget = training_settings(args), evaluation_budget(args)
     rows = min(args.per_device_eval_batch_size, training.max_batch_size or math.inf)
-    if training.strategy == "random" and not budget:
+    if training.stock_batches and not budget:
         return Settings("random", batch_size=int(rows), seed=training.seed, shuffle=False)
     kept = (
         "max_shapes",

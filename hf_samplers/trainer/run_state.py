@@ -9,9 +9,9 @@ from typing import Any
 from ..base.files import STATE_FILE
 from ..data.loader import StepLoader
 from ..data.summary import log_changes
-from ..planning.bookmark import Place
+from ..planning.cursor import AnyPosition
 from ..planning.settings import Settings
-from .saving import Saved
+from .checkpoints import SavedRun
 from .schedule import RatePacer, Schedule
 from .stock import stock_position
 
@@ -27,18 +27,18 @@ class RunState:
         self._pacer: RatePacer | None = None
 
     @property
-    def position(self) -> Place:
+    def position(self) -> AnyPosition:
         return self.loader.position
 
-    def move_to(self, position: Place) -> None:
-        self.loader.bookmark.load(position)
+    def move_to(self, position: AnyPosition) -> None:
+        self.loader.cursor.load(position)
 
     def go_on_with(self, loader: StepLoader[Any]) -> None:
         """The same rows that are still due, under other settings."""
         loader.load_state_dict(self.loader.state_dict())
         self.loader = loader
 
-    def start(self, saved: Saved, values: Any, may_shrink: bool) -> tuple[Any, ...]:
+    def start(self, saved: SavedRun, values: Any, may_shrink: bool) -> tuple[Any, ...]:
         """Go to the checkpoint, and correct the `values` that Trainer derives from `len()`."""
         epochs, per_epoch, rows, samples, step_rows, batches, _ = values
         step = self.loader.world.agree(
@@ -51,14 +51,14 @@ class RunState:
                 beyond = max(0, max_steps - step - (self.position.steps_left or 0))
                 epochs = self.position.epoch + 1 + math.ceil(beyond / per_epoch)
             self.loader.check_epochs(range(self.position.epoch + 1, epochs))
-            if self.loader.settings.strategy != "random" or copies != rows:
+            if not self.loader.settings.stock_batches or copies != rows:
                 step_rows = max(1, round(copies / per_epoch))
                 samples = round(max_steps * copies / per_epoch)
             if may_shrink and self.args.max_steps > 0:
                 epochs *= 2  # smaller batches can make an epoch fewer steps
         return epochs, per_epoch, rows, samples, step_rows, batches, max_steps
 
-    def _restore(self, saved: Saved) -> int:
+    def _restore(self, saved: SavedRun) -> int:
         """Move the loader and the schedule to the checkpoint, and return its step."""
         state, run, loader = saved.trainer_state, saved.run, self.loader
         step = int(state["global_step"])

@@ -8,10 +8,9 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.trainer_utils import has_length
 
-from ..data.streaming.source import from_datasets
+from ..base.kinds import is_datasets_stream, is_stream
 from ..data.streaming.stream import TokenBudgetStream
-from ..data.world import World, objection
-from ..lengths.sources import is_stream
+from ..data.world import World, unsupported_reason
 from .fields import option
 from .hooks import overrides
 from .options import accumulation_for, chooses_rows
@@ -39,7 +38,7 @@ def why_not_ours(trainer: Any, training: bool) -> str | None:
                 f"{type(trainer).__name__} has a sampler of its own ({name}). Express it with "
                 f"weight_column or row_repeats, or {_WITHOUT_OPTIONS}."
             )
-    return objection(trainer.accelerator)
+    return unsupported_reason(trainer.accelerator)
 
 
 def only_stock_can(trainer: Any, dataset: Any, training: bool) -> bool:
@@ -51,7 +50,7 @@ def only_stock_can(trainer: Any, dataset: Any, training: bool) -> bool:
     if isinstance(dataset, TokenBudgetStream):
         return False
     # Its workers may each read their own rows, or not.
-    in_workers = args.dataloader_num_workers > 1 and not from_datasets(dataset)
+    in_workers = args.dataloader_num_workers > 1 and not is_datasets_stream(dataset)
     return training and (has_length(dataset) or (in_workers and args.world_size == 1))
 
 

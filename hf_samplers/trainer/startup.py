@@ -62,7 +62,7 @@ class Startup:
         if self._own_count:
             rule = replace(rule, recounts=False)  # the count is the user's own
         self.skip_padding(sample)
-        keeps_batches = settings.strategy == "random" or settings.stock_tail
+        keeps_batches = settings.stock_steps
         asked = option(self._trainer.args, "loss_unit")
         if not keeps_batches:
             check_regrouping(rule, asked)
@@ -71,7 +71,7 @@ class Startup:
             _check_context_parallelism(self._trainer, rule)
         if self._may_deal:
             cost = "padded" if self.skipper is None else "sum"
-            loader.deal(
+            loader.balance(
                 cost if rule.is_exact and asked != "none" and loader.world.size > 1 else None
             )
         if keeps_batches and needs_rule and not weighs and not self.weighter:
@@ -91,7 +91,7 @@ class Startup:
     def _needs_rule(self, loader: StepLoader[Any]) -> bool:
         """One stock batch is its own step, so there Trainer's loss is right as it is."""
         trainer, settings = self._trainer, loader.settings
-        if settings.strategy != "random" or settings.batches_per_step * loader.world.members > 1:
+        if not settings.stock_batches or settings.batches_per_step * loader.world.members > 1:
             return True
         # But a loss may divide by a count that Trainer wouldn't give it.
         is_counted = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
@@ -100,7 +100,7 @@ class Startup:
     def keeps_loss_whole(self, loader: StepLoader[Any]) -> bool:
         """Whether a step may run in smaller batches without changing its meaning."""
         sample = loader.sample()
-        if loader.settings.strategy != "random" or sample is None:
+        if not loader.settings.stock_batches or sample is None:
             return True
         self.close()
         return self._findings.find_rule(self._trainer.model_wrapped, sample).is_exact

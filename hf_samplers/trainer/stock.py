@@ -9,10 +9,10 @@ from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..base.files import STATE_FILE
 from ..data.loader import StepLoader
-from ..planning.bookmark import Place
+from ..planning.cursor import AnyPosition
 from ..planning.position import AFRESH
 from ..planning.settings import Settings
-from .saving import Saved
+from .checkpoints import SavedRun
 
 
 class _Inert:
@@ -28,7 +28,7 @@ def _read_arguments(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def stock_position(loader: StepLoader[Any], checkpoint: Saved, args: Any) -> Place:
+def stock_position(loader: StepLoader[Any], checkpoint: SavedRun, args: Any) -> AnyPosition:
     folder, state = checkpoint.folder, checkpoint.trainer_state
     assert folder is not None
     try:
@@ -44,7 +44,7 @@ def stock_position(loader: StepLoader[Any], checkpoint: Saved, args: Any) -> Pla
 
 
 def _stock_settings(
-    folder: Path, checkpoint: Saved, args: Any, loader: StepLoader[Any]
+    folder: Path, checkpoint: SavedRun, args: Any, loader: StepLoader[Any]
 ) -> Settings:
     """Without the saved arguments these are the present ones, as the stock Trainer assumes."""
     path = folder / TRAINING_ARGS_NAME

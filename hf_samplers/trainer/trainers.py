@@ -16,7 +16,7 @@ from ..data.world import check_launch
 from ..lengths.rows import RowLength
 from . import setups
 from .budget import find_budget
-from .callbacks import CheckpointAtStepEnd
+from .checkpoints import SavedRun
 from .evaluation import Evaluator, tried_on_first_batch
 from .feed import StepFeed
 from .fields import option
@@ -27,7 +27,7 @@ from .memory import MemoryGuard, can_lower
 from .options import chooses_rows, finds_budget, strategy_of
 from .record import correct_model_card
 from .run_state import RunState
-from .saving import Saved, saving, saving_generators
+from .saving import CheckpointAtStepEnd, saving, saving_generators
 from .startup import Startup, tell
 from .trial import Findings
 from .trl import BatchCounts
@@ -49,7 +49,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         check_hooks()
         self._loaders = LoaderFactory(self, self._without_unused_columns, length_function)
         self._batch_counts, self._memory_guard = BatchCounts(self), MemoryGuard()
-        self._saved = Saved()
+        self._saved = SavedRun()
         self._findings: Findings | None = None
         self._startup: Startup | None = None
         self._feed: StepFeed | None = None  # None while the batches are someone else's
@@ -120,7 +120,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         check_launch(self.accelerator)
-        self._saved = Saved.chosen(resume_from_checkpoint, self.args)
+        self._saved = SavedRun.chosen(resume_from_checkpoint, self.args)
         self._loaders.inherit(self._saved.settings)
         trial, size = kwargs.get("trial", next(iter(args), None)), self.args.train_batch_size
         self._before_loading = partial(setups.warn_if_search_is_idle, self.args, trial, size)
@@ -132,7 +132,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
                 )
             return output
         finally:
-            self.is_in_train, self._before_loading, self._saved = False, None, Saved()
+            self.is_in_train, self._before_loading, self._saved = False, None, SavedRun()
             self._end_run()
 
     def _end_run(self) -> None:

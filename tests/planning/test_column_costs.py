@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from hf_samplers import BalancedBatchSampler, TokenBudgetBatchSampler, TokenBudgetStream
-from hf_samplers.planning import large_steps
-from hf_samplers.planning.cut import cut_sequence
+from hf_samplers.planning.balanced import large_steps
+from hf_samplers.planning.budget.cut import cut_sequence
 from hf_samplers.planning.metrics import Usage
 from hf_samplers.planning.settings import Settings
 

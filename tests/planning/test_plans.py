@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hf_samplers import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
-from hf_samplers.planning.cut import cut_sequence
+from hf_samplers.planning.budget.cut import cut_sequence
 from hf_samplers.planning.metrics import Usage, repeat
 from hf_samplers.planning.plan import Batches
 from hf_samplers.planning.settings import Settings

@@ -92,7 +92,7 @@ def real_batches(sampler, count=None):
     def is_filler(position):
         return not len(position.plan.batch(position.done - 1))
 
-    return [[] if is_filler(sampler.bookmark.position) else b for b in islice(sampler, count)]
+    return [[] if is_filler(sampler.cursor.position) else b for b in islice(sampler, count)]
 
 
 def flat(batches):

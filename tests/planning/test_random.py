@@ -55,7 +55,7 @@ def test_the_batches_are_those_of_torch_and_accelerate(ranks, accumulation, drop
             shard = BatchSamplerShard(stock, ranks, rank, even_batches=drop_last)
             assert [batch for batch in batches[rank::ranks] if batch] == list(shard)
         assert announced == len(batches) == ranks * len(BatchSamplerShard(stock, ranks, 0))
-        plan = ours.bookmark.position.plan
+        plan = ours.cursor.position.plan
         assert plan.head(len(plan)).sizes.tolist() == list(map(len, batches))
         assert plan.fillers == batches.count([])
 
@@ -66,7 +66,7 @@ def test_the_batches_are_those_of_torch_and_accelerate(ranks, accumulation, drop
         dealt, per_step = real_batches(balanced), ranks * accumulation
         assert len(dealt) == len(balanced) == announced
         assert max(map(len, dealt)) <= 4
-        assert balanced.bookmark.position.plan.fillers == dealt.count([])
+        assert balanced.cursor.position.plan.fillers == dealt.count([])
         assert [*map(set, steps_of(dealt, per_step))] == [*map(set, steps_of(batches, per_step))]
 
 
@@ -100,12 +100,12 @@ def test_the_position_counts_a_short_last_step():
         ours = sampler(BLIND, "random", 4, 2, 3)
         real_batches(ours, done)
         resumed = moved(ours, sampler(LENGTHS, "random", 4, 2, 3))
-        for position in (ours.bookmark.position, resumed.bookmark.position):
+        for position in (ours.cursor.position, resumed.cursor.position):
             assert (position.step, position.steps_left, position.share) == (step, left, done / 26)
         assert list(resumed) == whole[done:]
     for _ in range(2):
         ours = moved(ours, sampler(LENGTHS, "balanced", 4, 3, 2))
-        assert (ours.bookmark.position.step, ours.bookmark.position.finished) == (5, True)
+        assert (ours.cursor.position.step, ours.cursor.position.finished) == (5, True)
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2])
@@ -121,8 +121,8 @@ def test_a_run_moves_between_layouts_and_keeps_the_stock_steps(steps):
         for layout in chain:
             ours, per_step = sampler(*layout), layout[3] * layout[4]
             if before:
-                assert moved(before, ours).bookmark.position.step == len(seen)
-                assert not ours.bookmark.position.within.past
+                assert moved(before, ours).cursor.position.step == len(seen)
+                assert not ours.cursor.position.within.past
             count = None if layout is chain[-1] else steps * per_step
             seen, before = seen + steps_of(real_batches(ours, count), per_step), ours
         assert [*map(set, seen)] == [set(order(103, 0)[at : at + 12]) for at in range(0, 103, 12)]

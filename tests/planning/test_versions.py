@@ -13,11 +13,13 @@ from hf_samplers import (
     TokenBudgetBatchSampler,
     TokenBudgetStream,
 )
-from hf_samplers.planning import balanced, lanes, large_steps
-from hf_samplers.planning.cut import cut_classes
+from hf_samplers.planning.balanced import large_steps
+from hf_samplers.planning.balanced import plan as balanced
+from hf_samplers.planning.budget import chunks
+from hf_samplers.planning.budget.cut import cut_classes
 from hf_samplers.planning.metrics import Usage
 from hf_samplers.planning.settings import Settings
-from hf_samplers.planning.state import seal, unseal
+from hf_samplers.planning.state import make_state, read_state
 
 from .test_plans import long_tail, padded, steps_of
 from .test_promises import cost, flat
@@ -31,10 +33,10 @@ def test_an_epoch_of_planner_1_ends_under_it_and_the_next_has_whole_batches():
     old = old.under(replace(old.settings, planner=1)).plan(0)
     expected = [old.batch(index).tolist() for index in range(len(old))]
     assert min(map(len, expected)) < 4
-    content = unseal("batches", make().state_dict())
+    content = read_state("batches", make().state_dict())
     content["segments"][0]["settings"]["planner"] = 1
     content["segments"][0]["checksum"] = old.checksum
-    state, seen = seal("batches", content), []
+    state, seen = make_state("batches", content), []
     for count in (3, 5, None):
         sampler = make()
         sampler.load_state_dict(state)
@@ -51,14 +53,14 @@ def test_a_streams_pass_keeps_its_planner_over_windows_and_resumes():
         rows = [{"length": length} for length in long_tail(90).tolist()]
         return TokenBudgetStream(rows, 10**5, batch_size=4, drop_last=True, sort_window=18)
 
-    content = unseal("stream", make().state_dict())
+    content = read_state("stream", make().state_dict())
     content["layout"]["planner"] = 1
     del content["mark"]["planner"]
     first, second = make(), make()
-    first.load_state_dict(seal("stream", content))
+    first.load_state_dict(make_state("stream", content))
     whole = list(first)
     assert min(map(len, whole)) < 4
-    first.load_state_dict(seal("stream", content))
+    first.load_state_dict(make_state("stream", content))
     seen = list(islice(first, 9))
     second.load_state_dict(first.state_dict())
     assert seen + list(second) == whole
@@ -88,7 +90,7 @@ def test_drop_last_leaves_out_batches_where_leaving_out_rows_would_lose_a_step()
         batches = list(sampler)
         assert len(batches) == 6
         assert lengths.sum() - lengths[flat(batches)].sum() < 300
-        assert sorted([*flat(batches), *sampler.bookmark.position.plan.left_out]) == [*range(305)]
+        assert sorted([*flat(batches), *sampler.cursor.position.plan.left_out]) == [*range(305)]
 
 
 @pytest.mark.parametrize("columns", [1, 2])
@@ -128,14 +130,14 @@ def test_one_lane_is_cut_as_the_loop_cuts(aim):
     rng = np.random.RandomState(0)
     tops, counts = rng.randint(1, 60, (200, 3)).astype(float), rng.poisson(2, 200) ** 2
     settings = Settings("token_budget", 1000, max_batch_size=9)
-    ours = lanes.cut_in_lanes(tops, counts, settings, aim, least=6)
+    ours = chunks.cut_in_lanes(tops, counts, settings, aim, least=6)
     assert ours.tolist() == cut_classes(tops, counts, settings, aim, least=6).tolist()
 
 
 def test_many_classes_keep_the_promises(monkeypatch):
     lengths = long_tail(3 * 20_003).reshape(-1, 3)
     plain = len(TokenBudgetBatchSampler(lengths, 5000, num_replicas=8))
-    monkeypatch.setattr(lanes, "_MANY_CLASSES", 100)
+    monkeypatch.setattr(chunks, "_MANY_CLASSES", 100)
     sampler = TokenBudgetBatchSampler(lengths, 5000, num_replicas=8)
     batches = list(sampler)
     assert len(batches) == len(sampler) <= plain * 1.005

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from hf_samplers import SortishBatchSampler, TokenBudgetBatchSampler, loss_weights
-from hf_samplers.planning.state import seal, unseal
+from hf_samplers.planning.state import make_state, read_state
 
 from ..models import collate, llama, text_rows, uneven
 from ..planning.test_promises import flat
@@ -115,9 +115,9 @@ def test_the_state_is_small_and_blind_to_the_data_type():
 
 
 def _other_plan(state):
-    content = unseal("batches", state)
+    content = read_state("batches", state)
     content["segments"][0]["checksum"] += 1
-    return seal("batches", content)
+    return make_state("batches", content)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from hf_samplers import SortishTrainer, TokenBudgetBatchSampler, prepare_loader
 from hf_samplers.loss.splitting import LossRule
+from hf_samplers.trainer.checkpoints import SavedRun
 from hf_samplers.trainer.evaluation import Evaluator
 from hf_samplers.trainer.hooks import PRIVATE_HOOKS
 from hf_samplers.trainer.loss import LossWeighter
 from hf_samplers.trainer.run_state import RunState
-from hf_samplers.trainer.saving import Saved
 from hf_samplers.trainer.trl import BatchCounts
 
 from .. import models as m
@@ -85,7 +85,7 @@ def test_a_run_state_goes_on_with_the_rows_that_are_due(tmp_path):
     step = next(first.loader.steps(first.position))
     assert first.position.step == 0
     first.move_to(step.end)
-    saved = Saved(tmp_path, {"global_step": 1}, first.record(1), first.state_dict())
+    saved = SavedRun(tmp_path, {"global_step": 1}, first.record(1), first.state_dict())
     *_, last_step = second.start(saved, (1, 5, 30, 30, 8, 5, 5), may_shrink=False)
     rest = [step.batches[0].ids for step in second.loader.steps(second.position)]
     assert sorted(row for ids in (step.batches[0].ids, *rest) for row in ids) == list(range(30))

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...base.kinds import is_datasets_stream
 from ...base.rng import fork_rng
 from ...loss.sample import SAMPLE_ROWS, Sample
-from ...planning.bookmark import Bookmark
+from ...planning.cursor import Cursor
 from ...planning.settings import Settings
-from ...planning.state import seal, unseal
+from ...planning.state import make_state, read_state
 from ..collating import on_global_generators
 from ..loader import StepLoader
 from ..step import Batch, Step
 from ..summary import Summary, describe_layout
 from ..world import Failure, World, raise_from_any
 from .reader import ReaderPosition
-from .source import from_datasets, shard_count, shuffle_seeds
+from .source import shard_count, shuffle_seeds
 from .stream import TokenBudgetStream
 from .worker import CollatedStep, StepReader
 
@@ -82,9 +83,7 @@ class StreamLoader(StepLoader[StreamPosition]):
         self.remembers_rows = not stream.settings.shuffle
         marks = [[ReaderPosition()] * max(1, self._readers)] * world.size
         accumulation = stream.settings.accumulation_steps
-        self._bookmark = Bookmark(
-            StreamPosition(stream.epoch, accumulation, marks, [0] * world.size)
-        )
+        self._cursor = Cursor(StreamPosition(stream.epoch, accumulation, marks, [0] * world.size))
 
     def sample(self) -> Sample | None:
         return self._sample
@@ -97,8 +96,8 @@ class StreamLoader(StepLoader[StreamPosition]):
         raise TypeError("A stream has no len().")
 
     @property
-    def bookmark(self) -> Bookmark[StreamPosition]:
-        return self._bookmark
+    def cursor(self) -> Cursor[StreamPosition]:
+        return self._cursor
 
     @property
     def settings(self) -> Settings:
@@ -113,10 +112,10 @@ class StreamLoader(StepLoader[StreamPosition]):
             "turns": position.turns,
             "marks": [[asdict(mark) for mark in marks] for marks in position.marks],
         }
-        return seal("stream loader", content)
+        return make_state("stream loader", content)
 
     def position_in(self, state: dict[str, Any]) -> StreamPosition:
-        content = unseal("stream loader", state)
+        content = read_state("stream loader", state)
         names = {field.name for field in fields(Settings)}
         position = replace(
             self.position.at_epoch(content["epoch"]),
@@ -136,7 +135,7 @@ class StreamLoader(StepLoader[StreamPosition]):
 
     def summary(self) -> Summary:
         settings = self.settings
-        if settings.strategy == "random":
+        if settings.stock_batches:
             return Summary(f"The stock Trainer's steps on a stream, {describe_layout(settings)}.")
         windows = f"windows of {settings.sort_window} rows"
         return Summary(f"{settings.strategy} on a stream: {windows}, {describe_layout(settings)}.")
@@ -193,7 +192,7 @@ class StreamLoader(StepLoader[StreamPosition]):
 
 def _useful_workers(stream: TokenBudgetStream, asked: int) -> int:
     """More workers than this would idle, or could read a row twice."""
-    if from_datasets(stream.dataset):
-        groups = 1 if stream.settings.strategy == "random" else stream.settings.num_replicas
+    if is_datasets_stream(stream.dataset):
+        groups = 1 if stream.settings.stock_batches else stream.settings.num_replicas
         return max(1, shard_count(stream.dataset) // groups)
     return 1 if stream.splits_workers is None else asked

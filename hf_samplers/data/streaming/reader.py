@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ...lengths.reader import Measured, in_python
+from ...planning.budget.window import plan_window
 from ...planning.metrics import random_batches
 from ...planning.plan import Batches, checksum
 from ...planning.settings import PLANNER_VERSION, Settings
 from ...planning.table import CostTable
-from ...planning.window import plan_window
 from .source import Snapshot, StreamPart
 
 DEFAULT_WINDOW = 4096
@@ -73,7 +73,7 @@ def read_windows(
             lengths, columns = measure(rows)
             found = checksum(lengths.astype("<f8").view("<i4"))
             table = _table(lengths, settings, mark)
-            if settings.strategy == "random":
+            if settings.stock_batches:
                 plan, used = _plan_in_order(table, settings, last=len(rows) < size)
             else:
                 plan, used = plan_window(table, settings, reader, mark.steps, len(rows) < size)

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 from tqdm.auto import tqdm
 
-from ...lengths.sources import is_a
+from ...base.kinds import is_datasets_stream
 from ...planning.settings import Settings
 
 _ARROW_STAGES = (
@@ -24,14 +24,10 @@ _ARROW_STAGES = (
 )
 
 
-def from_datasets(dataset: Any) -> bool:
-    return is_a(dataset, "datasets", "IterableDataset")
-
-
 def _stages(dataset: Any) -> list[Any]:
     """The steps of a Datasets pipeline, the last one first."""
     # Nothing public says what a pipeline is made of.
-    stages = [dataset._ex_iterable] if from_datasets(dataset) else []  # noqa: SLF001
+    stages = [dataset._ex_iterable] if is_datasets_stream(dataset) else []  # noqa: SLF001
     for stage in stages:
         stages += getattr(stage, "ex_iterables", [])
         stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
@@ -48,7 +44,7 @@ def shard_count(dataset: Any) -> int:
     After take() or skip() the parts would hold other rows, and a map would see other indices.
     """
     numbered = any(getattr(stage, "with_indices", False) for stage in _stages(dataset))
-    if from_datasets(dataset) and not (numbered or _has_stage(dataset, "Take", "Skip")):
+    if is_datasets_stream(dataset) and not (numbered or _has_stage(dataset, "Take", "Skip")):
         return int(dataset.num_shards)
     return 1
 
@@ -56,7 +52,7 @@ def shard_count(dataset: Any) -> int:
 def _can_stay_in_arrow(dataset: Any) -> bool:
     """Whether the rows come straight from Arrow tables, with nothing run on them on the way."""
     # An iterable data set doesn't show its format.
-    if not from_datasets(dataset) or dataset._formatting or not dataset.features:  # noqa: SLF001
+    if not is_datasets_stream(dataset) or dataset._formatting or not dataset.features:  # noqa: SLF001
         return False
     from datasets.features.features import require_decoding
 
@@ -91,7 +87,7 @@ class StreamPart:
         self, dataset: Any, settings: Settings, rank: int, epoch: int, splits_workers: bool | None
     ) -> None:
         # The stock Trainer's steps take the rows in the source's own order.
-        shards = 1 if settings.strategy == "random" else shard_count(dataset)
+        shards = 1 if settings.stock_batches else shard_count(dataset)
         num_replicas = settings.num_replicas
         groups = num_replicas if shards >= num_replicas else gcd(shards, num_replicas)
         self.stride = num_replicas // groups
@@ -99,7 +95,7 @@ class StreamPart:
         # A window of Python lists takes ten times the memory, and keeps the garbage collector
         # busy. So where it can, a row waits as a table of one row until its batch is due.
         self.in_arrow = _can_stay_in_arrow(dataset)
-        if from_datasets(dataset):
+        if is_datasets_stream(dataset):
             if given := dataset._distributed:  # noqa: SLF001 - the only trace of a split by node
                 if (given.world_size, given.rank) != (num_replicas, rank):
                     raise ValueError(

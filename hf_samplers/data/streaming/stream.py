@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ...base.kinds import check_one_split
+from ...base.validation import check_int
 from ...lengths.reader import LengthReader, Measured
 from ...lengths.rows import RowLength
-from ...lengths.sources import check_one_split
-from ...planning.settings import PLANNER_VERSION, Settings, whole
-from ...planning.state import seal, unseal
+from ...planning.settings import PLANNER_VERSION, Settings
+from ...planning.state import make_state, read_state
 from .. import job
 from .reader import DEFAULT_WINDOW, ReaderPosition, Window, read_windows
 from .source import StreamPart, pipeline, shard_count, shuffle_seeds
@@ -84,10 +85,10 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
                 "set as a table, or bound the widths with pad_to_multiple_of."
             )
         self.dataset = iterable_dataset
-        self._seat = job.Seat(num_replicas, rank, accumulation_steps)
+        self._placement = job.Placement(num_replicas, rank, accumulation_steps)
         strategy = "token_budget" if batch_size is None else "sortish"
         window = DEFAULT_WINDOW if sort_window is None else sort_window
-        self.settings = self._seat.applied_to(
+        self.settings = self._placement.applied_to(
             Settings(strategy, max_tokens, batch_size, sort_window=window, **options)
         )
         self._length_reader = LengthReader.of(length_columns)
@@ -98,26 +99,26 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         # A loaded state's content, where passes begin until one has run to the end.
         self._loaded: dict[str, Any] | None = None
 
-    def bind(self, seat: job.Seat, settings: Settings) -> None:
+    def bind(self, placement: job.Placement, settings: Settings) -> None:
         """Take the job's layout and the collator's settings from a loader."""
-        self._seat.check(seat)
-        self._seat = replace(seat, accumulation_steps=self._seat.accumulation_steps)
-        self.settings = seat.applied_to(settings)
+        self._placement.check(placement)
+        self._placement = replace(placement, accumulation_steps=self._placement.accumulation_steps)
+        self.settings = placement.applied_to(settings)
 
     def _resolve(self) -> Settings:
-        size = self._seat.num_replicas or job.data_parallel_size()
-        if self._seat.rank is None and size > 1:
+        size = self._placement.num_replicas or job.data_parallel_size()
+        if self._placement.rank is None and size > 1:
             raise ValueError(
                 f"The stream has no rank in a job of {size} ranks, so every rank would read all "
                 "rows. Use prepare_loader(accelerator, stream), or pass rank."
             )
-        return replace(self._seat, num_replicas=size).applied_to(self.settings)
+        return replace(self._placement, num_replicas=size).applied_to(self.settings)
 
     def read(self, epoch: int, mark: ReaderPosition) -> tuple[StreamPart, Iterator[Window]]:
         """This rank's and worker's part of the source, and its windows from `mark` on."""
         settings, (_, (rank, worker)) = self._resolve(), self._own_reader()
         part = StreamPart(self.dataset, settings, rank, epoch, self.splits_workers)
-        needs_lengths = settings.strategy != "random" or settings.max_row_length
+        needs_lengths = not settings.stock_batches or settings.max_row_length
         measure = self._length_reader.rows if needs_lengths else _unmeasured
         return part, read_windows(part, mark, settings, measure, (epoch, worker, rank))
 
@@ -127,7 +128,7 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch`. The current epoch keeps a loaded position."""
-        self._shared[0] = whole("epoch", epoch, least=0)
+        self._shared[0] = check_int("epoch", epoch, least=0)
 
     def _position(self) -> ReaderPosition:
         if self._mark_epoch != self.epoch:
@@ -177,7 +178,7 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
     def _own_reader(self) -> tuple[int, list[int]]:
         worker = get_worker_info()
         return worker.num_workers if worker else 0, [
-            self._seat.rank or 0,
+            self._placement.rank or 0,
             worker.id if worker else 0,
         ]
 
@@ -190,11 +191,11 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
             )
         workers, reader = self._own_reader()
         position = {"epoch": self.epoch, "reader": reader, "mark": asdict(self._position())}
-        return seal("stream", {"layout": self.layout(workers), **position})
+        return make_state("stream", {"layout": self.layout(workers), **position})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass yield the rest of the saved one."""
-        content = unseal("stream", state)
+        content = read_state("stream", state)
         workers, reader = self._own_reader()
         self.check_layout(content["layout"], workers)
         if content["reader"] != reader:

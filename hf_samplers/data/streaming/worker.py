@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ...base.kinds import is_datasets_stream
 from ...base.rng import GlobalGenerators, fork_rng
 from ...loss.sample import SAMPLE_ROWS
 from ...planning import seeds
 from ..collating import Collator
 from .reader import ReaderPosition, Window
-from .source import StreamPart, from_datasets
+from .source import StreamPart
 from .stream import TokenBudgetStream
 
 
@@ -54,7 +55,7 @@ class StepReader(IterableDataset[CollatedStep | None]):
         part, windows = self.stream.read(self.epoch, self.marks[worker])
         size = self.stream.settings.accumulation_steps
         # Readers of the same rows must draw alike, or a source that shuffles would overlap.
-        path = (self.epoch, part.group, worker if from_datasets(part.dataset) else 0)
+        path = (self.epoch, part.group, worker if is_datasets_stream(part.dataset) else 0)
         wanted = SAMPLE_ROWS
         for window in _apart(windows, seeds.derive(self.stream.settings.seed, seeds.DRAW, *path)):
             done = window.mark.done

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import deal, seeds
+from .. import seeds
+from ..plan import Batches
+from ..settings import Settings
+from ..table import CostTable
+from . import assign
 from .arrange import RowsToBatch, has_whole_batches
-from .plan import Batches
-from .settings import Settings
-from .table import CostTable
 
 
 def plan_window(
@@ -34,7 +35,7 @@ def plan_window(
 
     def dealer(costs: np.ndarray, widths: np.ndarray) -> np.ndarray:
         grid = _deal_unseen(costs, widths, settings, reader, first_step)
-        return grid if settings.num_replicas > 1 else deal.shuffle_steps(grid, widths, alone, rng)
+        return grid if settings.num_replicas > 1 else assign.shuffle_steps(grid, widths, alone, rng)
 
     return kept.arrange(steps, rng, dealer, first=first_step == 0), used
 
@@ -54,7 +55,7 @@ def _deal_unseen(
     """
     epoch, worker, rank = reader
     per_step = settings.accumulation_steps
-    strata = deal.by_strata(widths if settings.cost != "sum" else costs, per_step).T
+    strata = assign.by_strata(widths if settings.cost != "sum" else costs, per_step).T
     shared = np.random.PCG64(seeds.derive(settings.seed, seeds.STREAM, epoch, worker))
     numbers = shared.advance(2 * first_step).random_raw((strata.shape[1], 2)).T
     turned = numbers[1] + np.uint64(2**64 * rank // settings.num_replicas)

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from . import deal
+from ..cost import batch_costs
+from ..plan import Batches
+from ..settings import Settings
+from ..table import CostTable
+from . import assign
 from .batching import Batching, Grouped, Packed, Windowed
-from .cost import batch_costs
-from .plan import Batches
-from .settings import Settings
-from .table import CostTable
 
 # From the batches' costs and widths to a grid of steps, in running order.
 Dealer = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -127,11 +127,11 @@ class RowsToBatch:
         if settings.shuffle and first:
             row_costs = row_widths[:, 0] if row_widths.shape[1] == 1 else self.table.costs[rows]
             longest = np.searchsorted(bounds, np.argmax(row_costs), "right") - 1
-            grid = deal.worst_first(grid, costs, int(longest))
+            grid = assign.worst_first(grid, costs, int(longest))
         if settings.planner > 1 and self.size >= steps and settings.agreed_steps is None:
-            grid = deal.without_idle_steps(grid, sizes)
+            grid = assign.without_idle_steps(grid, sizes)
         if settings.shuffle or min(settings.num_replicas, settings.accumulation_steps) > 1:
-            order = deal.onto_ranks(costs[grid], settings.num_replicas)
+            order = assign.onto_ranks(costs[grid], settings.num_replicas)
             grid = np.take_along_axis(grid, order, axis=1)
         starts = np.cumsum(sizes) - sizes
         return Batches(rows, starts[grid.ravel()], sizes[grid.ravel()], per_step, left_out)
@@ -154,13 +154,13 @@ class RowsToBatch:
         if self.window == 1:
             grid = in_order
         elif settings.cost == "sum":
-            grid = deal.by_cost(costs, per_step)
+            grid = assign.by_cost(costs, per_step)
         elif settings.strategy == "sortish":
-            grid = deal.by_rounds(costs, settings)
+            grid = assign.by_rounds(costs, settings)
         else:
-            grid = deal.by_strata(widths, per_step)[rng.permutation(len(in_order))]
-            grid = deal.refine(deal.of_like_cost(grid, costs), costs, sizes, rng)
-        return deal.shuffle_steps(grid, widths, settings, rng)
+            grid = assign.by_strata(widths, per_step)[rng.permutation(len(in_order))]
+            grid = assign.refine(assign.of_like_cost(grid, costs), costs, sizes, rng)
+        return assign.shuffle_steps(grid, widths, settings, rng)
 
     def _cut(self, count: int, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
         alone = self.alone[np.argsort(-self.table.costs[self.alone], kind="stable")]

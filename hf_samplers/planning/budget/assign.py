@@ -5,7 +5,7 @@ A grid is an array of batch numbers with one line per step.
 
 import numpy as np
 
-from .settings import STRATA_NEEDED, Settings
+from ..settings import STRATA_NEEDED, Settings
 
 _POOLED_FROM = 8  # batches in a step
 _DRIFT_PENALTY = 0.4  # against the share of a step that is spent waiting

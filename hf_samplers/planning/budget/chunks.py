@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .cost import total
+from ..cost import total
+from ..settings import Settings
 from .cut import splice
-from .settings import Settings
 
 _MANY_CLASSES = 1 << 15
 # A lane ends in a batch that is half empty on average, so this adds 0.2% to the batches.

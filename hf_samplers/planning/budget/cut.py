@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .cost import by_kind, total
-from .settings import Settings
+from ..cost import by_kind, total
+from ..settings import Settings
 
 _CHUNK = 1 << 15
 

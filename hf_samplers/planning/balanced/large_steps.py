@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from .cost import batch_costs
-from .cut import cut_finer, cut_sequence
-from .settings import Settings
+from ..budget.cut import cut_finer, cut_sequence
+from ..cost import batch_costs
+from ..settings import Settings
 
 _MANY_BATCHES = 256
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import cost, seeds
-from .classes import classify, shuffle_within
-from .settings import Settings
-from .table import CostTable
+from .. import cost, seeds
+from ..buckets import classify, shuffle_within
+from ..settings import Settings
+from ..table import CostTable
 
 TOLERANCE = 0.01  # between a source's share of an epoch's tokens and the one that was asked for
 _TRIES = 300  # before training: shares that none of so many draws meets are refused

@@ -6,13 +6,13 @@ from typing import Protocol
 
 import numpy as np
 
-from .classes import shuffle_within
-from .cost import total
+from ..buckets import shuffle_within
+from ..cost import total
+from ..settings import Settings
+from ..table import CostTable
+from .chunks import are_many, cut_finer_roughly, cut_in_lanes, shuffle_at_once
 from .cut import cut_classes, cut_evenly, cut_finer, cut_sequence, splice
-from .lanes import are_many, cut_finer_roughly, cut_in_lanes, shuffle_at_once
 from .pack import pack, pack_tightly
-from .settings import Settings
-from .table import CostTable
 
 
 class Batching(Protocol):

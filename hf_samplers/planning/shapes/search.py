@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import cost
-from .classes import classify
-from .settings import Settings
+from .. import cost
+from ..buckets import classify
+from ..settings import Settings
 
 _TOLERANCE = 0.005  # between the widths that are tried
 _MOST_LEVELS = 1024

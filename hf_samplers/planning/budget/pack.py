@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .settings import Settings
+from ..settings import Settings
 
 
 def pack(costs: np.ndarray, count: int, settings: Settings) -> np.ndarray | None:

@@ -4,14 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import cost
-from .arrange import RowsToBatch
-from .classes import Classes, shuffle_within
-from .plan import Batches
-from .settings import Settings
-from .shape_search import Layout, choose, prices, refit, width_numbers
-from .shapes import Shapes
-from .table import CostTable
+from .. import cost
+from ..buckets import Classes, shuffle_within
+from ..budget.arrange import RowsToBatch
+from ..plan import Batches, Shapes
+from ..settings import Settings
+from ..table import CostTable
+from .search import Layout, choose, prices, refit, width_numbers
 
 _ALWAYS_ENOUGH = 3  # two shapes that are one row apart, and one for the rows that run alone
 

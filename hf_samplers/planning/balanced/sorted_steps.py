@@ -7,10 +7,10 @@ from itertools import starmap
 
 import numpy as np
 
-from .cost import by_kind, total
-from .deal import onto_ranks
+from ..budget.assign import onto_ranks
+from ..cost import by_kind, total
+from ..settings import Settings
 from .large_steps import cut_sorted, fill_sorted, is_large
-from .settings import Settings
 
 _SHIFTS = np.array([0, 1, -1, 2, -2, 3, -3, 5, -5, 8, -8, 13, -13, 21, -21])
 # Each climb starts from a lower power, which shakes the split out of a poorer local optimum.

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .cost import by_kind
-from .settings import Settings
-from .table import CostTable
+from ..cost import by_kind
+from ..settings import Settings
+from ..table import CostTable
 
 
 def worst_batches(

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .conflicts import without_mixture
+from ..conflicts import without_mixture
+from ..settings import MAX_ROWS, Settings
+from ..table import CostTable
 from .mixture import Mixture, Sources
-from .settings import MAX_ROWS, Settings
-from .table import CostTable
 
 _DRAWS_PER_STRATUM = 16
 

@@ -2,10 +2,11 @@
 
 from typing import Any, Generic, Protocol, TypeVar
 
-from .settings import Settings, whole
+from ..base.validation import check_int
+from .settings import Settings
 
 
-class Place(Protocol):
+class AnyPosition(Protocol):
     """What the positions in tables and in streams have in common. Both are immutable."""
 
     @property
@@ -41,10 +42,10 @@ class Place(Protocol):
         """The start of that epoch."""
 
 
-P = TypeVar("P", bound=Place)
+P = TypeVar("P", bound=AnyPosition)
 
 
-class Bookmark(Generic[P]):
+class Cursor(Generic[P]):
     """A pass begins at the epoch's start, or at a loaded position until one has run to the end."""
 
     def __init__(self, position: P) -> None:
@@ -55,7 +56,7 @@ class Bookmark(Generic[P]):
         self.position, self._start, self.is_loaded = position, position, True
 
     def set_epoch(self, epoch: int) -> None:
-        if whole("epoch", epoch, least=0) != self.position.epoch:
+        if check_int("epoch", epoch, least=0) != self.position.epoch:
             self.position = self._start = self.position.at_epoch(int(epoch))
             self.is_loaded = False
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..plan import Batches, checksum
+from ..settings import Settings
+from ..steps import StepsPlan
 from .large_steps import is_large
-from .plan import Batches, checksum
-from .settings import Settings
 from .split import split_steps, steps_fit
-from .steps import StepsPlan
 
 _CHUNK_ROWS = 1 << 16  # split at a time, so that the first batch comes soon
 _BULK_CHUNKS = 8  # at a time where all are wanted, which saves NumPy's overhead per call

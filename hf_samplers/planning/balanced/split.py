@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from .cost import by_kind, total
-from .deal import onto_ranks
+from ..budget.assign import onto_ranks
+from ..cost import by_kind, total
+from ..settings import Settings
 from .large_steps import is_large, pack_in_rounds
-from .settings import Settings
 from .sorted_steps import SortedSteps
 
 

@@ -1,0 +1,1 @@
+"""The stock Trainer's steps, each split into batches so that the ranks finish together."""

@@ -1,0 +1,1 @@
+"""Which rows an epoch holds: weighted draws, repeats and mixtures."""

@@ -1,0 +1,1 @@
+"""Batches in a bounded number of shapes, for compiled models."""
