@@ -22,6 +22,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 LENGTHS = np.array(m.uneven(90, 2, 60))
 PAIRS = np.stack([LENGTHS, LENGTHS[::-1]], axis=1)
 DATA = m.text_rows(LENGTHS)
+CHARACTERS = DATA.add_column("length", (LENGTHS * 4 + np.arange(90) % 7).tolist())
 RANKS = {"num_replicas": 2, "accumulation_steps": 2, "allow_fillers": True}
 
 
@@ -162,6 +163,40 @@ def test_a_trainers_checkpoint(name, tmp_path):
     saved = torch.load(folder / "training_args.bin", weights_only=False)
     assert type(saved) is h.SortishTrainingArguments
     assert options.items() <= saved.to_dict().items()
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint holds no", "ignore:The column")
+@pytest.mark.parametrize("data", [CHARACTERS, CHARACTERS.to_list()], ids=["table", "list"])
+def test_a_checkpoint_planned_by_characters_resumes_and_resumes_again(data, tmp_path):
+    folder = checkpoint("format_1_checkpoints/characters", tmp_path)
+    options = {"max_tokens_per_batch": 600, **EACH_RUN}
+    seen = []
+    for stop in (5, 16, None):  # in the saved epoch, and in the next
+        with pytest.warns(UserWarning, match="planned by the column 'length'"):
+            seen += batches_of(m.train(tmp_path, data, options, resume=True, stop=stop))
+    assert seen == json.loads((folder / "rest.json").read_text())
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint holds no", "ignore:The column")
+def test_a_checkpoint_planned_by_characters_still_refuses_other_data(tmp_path):
+    checkpoint("format_1_checkpoints/characters", tmp_path)
+    options = {"max_tokens_per_batch": 600, **EACH_RUN}
+    with pytest.raises(ValueError, match="saved for other lengths"):
+        m.train(tmp_path, CHARACTERS.shuffle(seed=0), options, resume=True)
+
+
+@pytest.mark.filterwarnings("ignore:The column")
+@pytest.mark.parametrize("in_a_loader", [False, True])
+def test_a_state_planned_by_characters(in_a_loader):
+    case = recorded("format_1_characters.json")
+    resumed = h.TokenBudgetBatchSampler(CHARACTERS, 600)
+    if in_a_loader:
+        rows = CHARACTERS.to_list()
+        sampler = h.TokenBudgetBatchSampler(rows, 600)
+        resumed = h.prepare_loader(Accelerator(cpu=True), rows, sampler, collate_fn=numbers)
+    with pytest.warns(UserWarning, match="planned by the column 'length'"):
+        resumed.load_state_dict(case["state"])
+    assert list(resumed) == case["rest"]
 
 
 @pytest.mark.filterwarnings("ignore:Replaying")

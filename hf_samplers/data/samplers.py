@@ -1,7 +1,7 @@
 """Batch samplers: a position in a plan, behind torch's sampler interface."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -12,8 +12,10 @@ from torch.utils.data import Sampler
 from ..base.rng import stock_order
 from ..base.validation import check_bool, check_int
 from ..lengths import read_lengths
+from ..lengths.sources import is_quick_to_measure, stored_lengths
+from ..lengths.units import warn_of_saved_column
 from ..planning.cursor import Cursor
-from ..planning.planner import Planner
+from ..planning.planner import Planner, fingerprint_of
 from ..planning.position import Position, restore
 from ..planning.sampling.draw import check_weights
 from ..planning.settings import Settings
@@ -58,8 +60,11 @@ class PlannedBatchSampler(Sampler[list[int]]):
         if mixture_column is not None and not settings.mixes:
             raise ValueError("mixture_column needs mixture_shares or mixture_temperature.")
         sources = None if mixture_column is None else read_sources(lengths, mixture_column)
+        stored = stored_lengths(lengths) if is_quick_to_measure(lengths) else None
         if not isinstance(lengths, UnknownLengths):
             lengths = _narrow(read_lengths(lengths))
+        # A `length` column that gave way to the tokens, which a state may have been saved with.
+        self._unused_column = None if np.array_equal(stored, lengths) else stored  # type: ignore[arg-type]
         table = CostTable(lengths, settings)
         _check_has_lengths(table, settings)
         if weights is not None:
@@ -171,12 +176,28 @@ class PlannedBatchSampler(Sampler[list[int]]):
         self._find_ranks()
         return self.cursor.position.state_dict()
 
+    def position_in(self, state: dict[str, Any], dataset: Any = None) -> Position:
+        """The saved position. The first release planned by a `length` column whatever it counted.
+
+        Such a state goes on under that column, which is looked for in `dataset` too.
+        """
+        planner = self.planner
+        saved = state.get("fingerprint") if isinstance(state, Mapping) else None
+        if planner.table.has_lengths and saved not in (None, planner.fingerprint):
+            column = self._unused_column if dataset is None else stored_lengths(dataset)
+            weights, sources = planner.weights, planner.sources
+            if column is not None and fingerprint_of(column, weights, sources) == saved:
+                warn_of_saved_column()
+                table = CostTable(column, planner.settings)
+                planner = Planner(table, planner.settings, weights, stock_order, sources)
+        return restore(planner, state, self._stride)
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass yield the rows still due, under this sampler's own settings."""
         if self._prepared:
             raise ValueError(_USE_PREPARE_LOADER)
         self._find_ranks()
-        chosen, position = self.epoch, restore(self.planner, state, self._stride)
+        chosen, position = self.epoch, self.position_in(state)
         self.cursor.load(position)
         self._loaded = state
         # StatefulDataLoader loads at the start of a pass, after the loop has set the epoch.

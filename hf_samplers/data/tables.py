@@ -17,7 +17,7 @@ from ..loss.sample import SAMPLE_ROWS, Sample, scratch_copy
 from ..planning import advice, cost, seeds
 from ..planning.cursor import Cursor
 from ..planning.planner import Planner
-from ..planning.position import Position, position_after_stock, restore
+from ..planning.position import Position, position_after_stock
 from ..planning.settings import Settings
 from .collating import Collator, on_global_generators
 from .digest import content_digest
@@ -200,7 +200,7 @@ class TableLoader(StepLoader[Position]):
         return position.state_dict()
 
     def position_in(self, state: dict[str, Any]) -> Position:
-        return restore(self.planner, state, self.settings.num_replicas)
+        return self.batch_sampler.position_in(state, self.dataset)
 
     def position_after(self, settings: Settings, step: int, epoch: float) -> Position:
         return position_after_stock(self.planner, settings, step, epoch)

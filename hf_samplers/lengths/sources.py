@@ -70,6 +70,14 @@ def real_lengths(dataset: Any) -> np.ndarray | None:
     return checked(count_nonzero(dataset, MASK))
 
 
+def stored_lengths(dataset: Any) -> np.ndarray | None:
+    """The `length` column as it is, whatever it counts. None if there is no usable one."""
+    try:
+        return measure(dataset, ColumnChoice(LENGTH))[0]
+    except (ValueError, TypeError):
+        return None
+
+
 def is_quick_to_measure(dataset: Any) -> bool:
     """Whether any length column that `dataset` has is read through Arrow, with no row fetched."""
     return all(map(is_plain_table, _tables(dataset)))

@@ -92,6 +92,15 @@ def warn_of_switch(lengths: np.ndarray, tokens: np.ndarray) -> None:
     )
 
 
+def warn_of_saved_column() -> None:
+    warnings.warn(
+        "The checkpoint's batches were planned by the column 'length', so this run goes on with "
+        "that column instead of the input_ids. To count the input_ids, start the epoch afresh "
+        "(ignore_data_skip=True in the training arguments).",
+        stacklevel=2,
+    )
+
+
 def _bounds_no_draws(lengths: np.ndarray, tokens: np.ndarray) -> ValueError:
     return ValueError(
         f"{_problem(lengths, tokens)} The input_ids are random, so they can't be counted instead. "

@@ -28,6 +28,20 @@ from .table import CostTable
 Permutation = Callable[[int, int], np.ndarray]
 
 
+def fingerprint_of(lengths: np.ndarray, weights: np.ndarray | None, sources: Sources | None) -> str:
+    """A digest of the data that plans depend on. It doesn't depend on the arrays' data types."""
+    lengths = lengths.reshape(len(lengths), -1)
+    digest = hashlib.sha256(str(lengths.shape).encode())
+    arrays = [lengths] if weights is None else [lengths, weights]
+    if sources is not None:
+        digest.update(json.dumps(sources.names).encode())
+        arrays.append(sources.ids)
+    for array in arrays:
+        for start in range(0, len(array), 1 << 16):
+            digest.update(array[start : start + (1 << 16)].astype("<f8", order="C").data)
+    return digest.hexdigest()[:32]
+
+
 class Planner:
     def __init__(
         self,
@@ -90,18 +104,10 @@ class Planner:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """Stands for the lengths, if known, the weights and the sources, in any data type."""
+        """None where the lengths are unknown."""
         if not self.table.has_lengths:
             return None
-        digest = hashlib.sha256(str(self.table.lengths.shape).encode())
-        arrays = [self.table.lengths] + ([] if self.weights is None else [self.weights])
-        if self.sources is not None:
-            digest.update(json.dumps(self.sources.names).encode())
-            arrays.append(self.sources.ids)
-        for array in arrays:
-            for start in range(0, len(array), 1 << 16):
-                digest.update(array[start : start + (1 << 16)].astype("<f8", order="C").data)
-        return digest.hexdigest()[:32]
+        return fingerprint_of(self.table.lengths, self.weights, self.sources)
 
     @cached_property
     def steps(self) -> int:

@@ -22,9 +22,13 @@ from ..data.world import World
 from ..lengths.columns import ColumnChoice
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
-from ..lengths.sources import measure
+from ..lengths.sources import measure, stored_lengths
+from ..lengths.units import LENGTH, TOKENS, warn_of_saved_column
+from ..planning.planner import fingerprint_of
+from ..planning.sampling.mixture import Sources
 from ..planning.settings import Settings
 from ..planning.table import UnknownLengths
+from .checkpoints import SavedRun
 from .fields import option
 from .generation import GENERATING, Generation
 from .measuring import KnownLengths, length_reader_for, lines_per_row, without_stored_padding
@@ -53,10 +57,14 @@ class LoaderFactory:
         self._kept: dict[str, tuple[Any, Any, StepLoader[Any]]] = {}
         self._inherited: dict[str, Any] = {}
         self._saved: list[Settings] = []
+        self._saved_fingerprint: str | None = None
 
-    def inherit(self, saved: list[Settings]) -> None:
-        """A run that names no strategy keeps that of the checkpoint, saved under these settings."""
-        args, self._saved, self._inherited = self._trainer.args, saved, {}
+    def inherit(self, checkpoint: SavedRun) -> None:
+        """A run that names no strategy keeps that of the checkpoint."""
+        args, saved = self._trainer.args, checkpoint.settings
+        self._saved, self._inherited = saved, {}
+        position = None if args.ignore_data_skip else checkpoint.position
+        self._saved_fingerprint = (position or {}).get("fingerprint")
         names_none = not (option(args, "batching_strategy") or option(args, "max_tokens_per_batch"))
         if saved and names_none and not saved[-1].stock_steps:
             last = saved[-1]
@@ -142,11 +150,14 @@ class LoaderFactory:
             _, collator = self._remove_columns(stream, collator, purpose)
             return StreamLoader(world, stream, collate_fn=collator, **workers)
         lengths, columns = self._measure(dataset, reader, settings, training)
+        column = option(args, "mixture_column") if training else None
+        sources = read_sources(dataset, column) if column else None
+        weights = self._weights(dataset) if training else None
+        if training and columns == [TOKENS]:
+            lengths, columns = self._as_saved(dataset, lengths, weights, sources)
         if not isinstance(lengths, UnknownLengths):
             settings = self._fitted(settings, dataset, lengths, columns, training)
         if training:
-            column = option(args, "mixture_column")
-            sources, weights = column and read_sources(dataset, column), self._weights(dataset)
             sampler = PlannedBatchSampler(
                 lengths, settings, weights=weights, mixture_column=sources
             )
@@ -175,6 +186,18 @@ class LoaderFactory:
             return (lengths if to_replay else without_stored_padding(dataset, lengths)), columns
         deals = training and world_of(trainer).size > 1 and strategy_of(self.args) is None
         return self._lengths.if_known(dataset, reader, keep, at_any_price=deals)
+
+    def _as_saved(
+        self, dataset: Any, tokens: np.ndarray, weights: np.ndarray | None, sources: Sources | None
+    ) -> Measured:
+        """The first release planned by a `length` column whatever it counted. Its runs keep it."""
+        saved = self._saved_fingerprint
+        if saved is not None and saved != fingerprint_of(tokens, weights, sources):
+            stored = stored_lengths(dataset)
+            if stored is not None and saved == fingerprint_of(stored, weights, sources):
+                warn_of_saved_column()
+                return stored, [LENGTH]
+        return tokens, [TOKENS]
 
     def _is_held(self, dataset: Any) -> bool:
         held = self._trainer.eval_dataset

@@ -121,7 +121,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         check_launch(self.accelerator)
         self._saved = SavedRun.chosen(resume_from_checkpoint, self.args)
-        self._loaders.inherit(self._saved.settings)
+        self._loaders.inherit(self._saved)
         trial, size = kwargs.get("trial", next(iter(args), None)), self.args.train_batch_size
         self._before_loading = partial(setups.warn_if_search_is_idle, self.args, trial, size)
         try:
