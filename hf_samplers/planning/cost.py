@@ -26,10 +26,14 @@ def padded(lengths: np.ndarray, settings: Settings) -> np.ndarray:
 
 def widths(lengths: np.ndarray, settings: Settings) -> np.ndarray:
     """What each row costs in each column, if no other row is longer."""
-    result = scaled(padded(lengths, settings), settings)
-    if settings.quadratic_length is not None:
-        result = result + np.square(result, dtype=np.float64) / settings.quadratic_length
-    return result
+    return with_attention(scaled(padded(lengths, settings), settings), settings)
+
+
+def with_attention(sizes: np.ndarray, settings: Settings) -> np.ndarray:
+    """Sizes in the budget's unit, plus the quadratic term if there is one."""
+    if settings.quadratic_length is None:
+        return sizes
+    return sizes + np.square(sizes, dtype=np.float64) / settings.quadratic_length
 
 
 def total(columns: np.ndarray) -> np.ndarray:
