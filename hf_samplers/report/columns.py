@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from ..planning.settings import MAX_LENGTH
 from . import spreadsheets
 from .files import FileRows
 from .measuring import first_row
-from .tokens import chat_columns, dialogue_columns
+from .tokens import CHATS, COMPLETION, PREFERENCE, chat_columns, dialogue_columns
 
 _ID_TYPES = (pa.int32(), pa.int64())
 
@@ -42,6 +43,7 @@ def length_table(
     rows: FileRows, asked: Sequence[str] | None, tokenise: bool, decimal: str | None
 ) -> tuple[Dataset, list[str] | None]:
     """The data and the columns for `make_report`. Without columns, it picks them itself."""
+    rows = replace(rows, table=_with_known_names(rows.table))
     table = rows.table
     whole = Dataset(table, fingerprint="rows")  # which saves hashing the table
     first = first_row(whole)
@@ -57,6 +59,13 @@ def length_table(
         return whole, names
     data = _parsed_lengths(rows, names, decimal)
     return data, None if names == ["length"] and not asked else names
+
+
+def _with_known_names(table: pa.Table) -> pa.Table:
+    """A spreadsheet may say "Prompt" for "prompt"."""
+    known = {_find(table, name): name for name in (*CHATS, *COMPLETION, *PREFERENCE)}
+    names = [known.get(name, name) for name in table.column_names]
+    return table if names == table.column_names else table.rename_columns(names)
 
 
 def _named(table: pa.Table, name: str) -> str:

@@ -14,7 +14,7 @@ Turn = dict[str, Any]
 COMPLETION = ["prompt", "completion"]
 PREFERENCE = ["chosen", "rejected"]
 TEMPLATE_COLUMNS = ["tools", "functions", "chat_template_kwargs"]
-_CHATS = ["messages", "conversations"]
+CHATS = ["messages", "conversations"]
 _PROMPT_PARTS = ["system", "instruction", "question", "input"]
 # The names that ShareGPT and OpenAI's older format have for the roles that templates know.
 _ROLES = {
@@ -37,13 +37,13 @@ class BadRowError(ValueError):
 def is_chat(name: str, cell: Any) -> bool:
     """Whether a cell holds a turn or a list of turns. A CSV file holds them as JSON."""
     if isinstance(cell, str):
-        if name in _CHATS:
+        if name in CHATS:
             return cell.startswith("[")
         return name in (*COMPLETION, *PREFERENCE) and bool(_TURNS_AS_JSON.match(cell))
     first = cell[0] if isinstance(cell, list) and cell else cell
     if isinstance(first, Mapping):
-        return name in _CHATS or "role" in first or "from" in first
-    return name in _CHATS and cell in (None, [])
+        return name in CHATS or "role" in first or "from" in first
+    return name in CHATS and cell in (None, [])
 
 
 def chat_columns(row: Row) -> list[str]:
@@ -56,11 +56,11 @@ def dialogue_columns(row: Row) -> list[str]:
         return []
     chats = chat_columns(row)
     if all(name in chats or isinstance(row.get(name), str) for name in PREFERENCE):
-        prompt = _present(["prompt", *_CHATS], row)[:1] or _present(_PROMPT_PARTS, row)
+        prompt = _present(["prompt", *CHATS], row)[:1] or _present(_PROMPT_PARTS, row)
         return prompt + PREFERENCE
     if row.keys() >= set(COMPLETION):
         return COMPLETION
-    chats = _present(_CHATS, chats)[:1] or chats
+    chats = _present(CHATS, chats)[:1] or chats
     if len(chats) > 1:
         raise ValueError(
             f"There are several chats in a row: {chats}. Name those to join with --columns "
@@ -151,7 +151,7 @@ class RowTokenizer:
             cell = _parsed(cell)
         elif name in _PROMPT_PARTS and not cell:
             return []
-        elif name not in _CHATS:
+        elif name not in CHATS:
             cell = {"role": _COLUMN_ROLES.get(name, "user"), "content": cell}
         if not cell or isinstance(cell, str):
             raise ValueError(f"{name!r} holds no list of turns")

@@ -228,7 +228,7 @@ def test_shared_prefixes_are_counted_within_each_batch(tokenizer):
 def test_a_csv_file_holds_turns_as_json(tokenizer, tmp_path, capsys):
     with open(tmp_path / "a.csv", "w", newline="") as file:
         csv.writer(file).writerows(
-            [["id", "messages"], *([n, json.dumps(turns(n))] for n in WORDS)]
+            [["id", "Messages"], *([n, json.dumps(turns(n))] for n in WORDS)]
         )
     printed = run(capsys, tmp_path / "a.csv", None, "--tokenizer", tokenizer.name_or_path)
     assert printed == make_report([n + 7 for n in WORDS]).to_dict()
