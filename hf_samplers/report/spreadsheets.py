@@ -70,7 +70,10 @@ def _data_rows(table: pa.Table) -> pa.Table:
 
 def _quoting(text: str, separator: str) -> Any:
     """Whether quotation marks enclose cells, or are ordinary characters as in GLUE's files."""
-    inside = rf"[^{separator}\r\n]"
+    if '"' not in text:
+        return csv.QUOTE_MINIMAL
+    text = re.sub(r"\r\n?", "\n", text)
+    inside = rf"[^{separator}\n]"
     # A mark that starts a cell, up to the next one that is not doubled, and what follows that.
     quotes = re.findall(rf'(?<!{inside})"([^"]*(?:""[^"]*)*)(" *(?!{inside}))?', text)
     unclosed = [content for content, end in quotes if not end]

@@ -61,6 +61,7 @@ FILES = {
     "commas.csv": table("id,length,text", '{row},{n},"a, b; c"'),
     "semicolons.csv": table("id;Length;text", "{row};{n},0;a, b"),
     "tabs.tsv": table("id\t LENGTH ", "{row}\t {n}"),
+    "bare quotes, old Mac.tsv": table("text\tlength", '"a, b\t{n}', "\r"),
     "windows.csv": "\ufeff" + table("length,id", "{n},{row}", "\r\n"),
     "blank rows.csv": "\n" + table("id,length", "{row},{n}\n,\n"),
     "title.csv": "Export of lengths\n\n" + table("length", "{n}"),
