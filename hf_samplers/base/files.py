@@ -9,15 +9,23 @@ from typing import Any
 STATE_FILE = "sampler_state.json"
 
 
+def temporary_beside(path: Path) -> Path:
+    """A hidden name that is new each time, since nodes that share a disk may write at once."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+
+
+def publish(temporary: Path, path: Path) -> None:
+    """Give a finished file its name, once all of it is on the disk."""
+    with temporary.open("r+b") as file:
+        os.fsync(file.fileno())
+    temporary.replace(path)
+
+
 def write_json(path: Path, content: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Nodes that share a disk may write at once, so each has a draft of its own.
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    with draft.open("w", encoding="utf-8") as file:
-        json.dump(content, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    temporary = temporary_beside(path)
+    temporary.write_text(json.dumps(content, indent=1), encoding="utf-8")
+    publish(temporary, path)
 
 
 def read_json(path: Path) -> Any:

@@ -1,51 +1,51 @@
-"""Fetch and collate a rank's batches, none of them above the budget."""
+"""Cut the rows that are due into batches, assign them to ranks, and collate one rank's share."""
 
+import heapq
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader
 
-from ..batch import select_rows
+from ..batch import batch_rows, select_rows
 from ..data.tables import fetch_rows
 from ..lengths.units import LENGTH, TOKENS
+from ..planning.budget.cut import cut_sequence
+from ..planning.cost import batch_costs
 from ..planning.table import CostTable
-from .collating import Narrowing
-from .masks import Masks, find_masks, sequences_in
-from .plan import Share
+from .collating import Masks, TolerantCollator, find_masks, sequences_in
+from .rows import MeasuredData, in_workers
+
+_LEAST_BATCHES = 8  # for each of several ranks, so that one batch more makes little difference
 
 
 @dataclass(frozen=True)
-class Batch:
+class CollatedRows:
     rows: np.ndarray
     inputs: Any
     masks: Masks
 
 
 @dataclass(frozen=True)
-class Fetcher:
-    dataset: Any
-    table: CostTable
-    columns: list[str]  # that the lengths came from
-    collate: Narrowing
+class BatchSource:
+    data: MeasuredData
+    collate: TolerantCollator
 
-    def batches(self, share: Share, workers: int) -> Iterator[Batch]:
-        loader: Any = DataLoader(
-            share,  # type: ignore[arg-type]
-            batch_size=None,
-            collate_fn=self.fetch,  # type: ignore[arg-type]
-            num_workers=workers,
-            generator=torch.Generator(),  # or it would draw from the global one
-        )
-        return chain.from_iterable(loader)
+    def batches(self, due: np.ndarray, rank: int, workers: int) -> Iterator[CollatedRows]:
+        """The longest rows go first, so that a budget beyond the memory fails at once."""
+        rows = due[np.argsort(-self.data.table.costs[due], kind="stable")]
+        spans = _own_spans(self.data.table, rows, rank)
+        return chain.from_iterable(in_workers(partial(self._fetch_span, rows), spans, workers))
 
-    def fetch(self, numbers: np.ndarray) -> list[Batch]:
+    def _fetch_span(self, rows: np.ndarray, span: np.ndarray) -> list[CollatedRows]:
+        return self._fetch(rows[slice(*span)])
+
+    def _fetch(self, numbers: np.ndarray) -> list[CollatedRows]:
         """One batch, or several if the collator makes more of the rows than their lengths say."""
-        batch, settings = self._collated(numbers), self.table.settings
+        batch, settings = self._collated(numbers), self.data.table.settings
         cost = self._cost(batch.inputs)
         if cost <= settings.budget or (len(numbers) == 1 and settings.oversize == "alone"):
             return [batch]
@@ -57,25 +57,53 @@ class Fetcher:
             )
         fitting = max(1, int(settings.budget * len(numbers) // cost))
         pieces = np.array_split(numbers, math.ceil(len(numbers) / fitting))
-        return [batch for piece in pieces for batch in self.fetch(piece)]
+        return [batch for piece in pieces for batch in self._fetch(piece)]
 
-    def _collated(self, numbers: np.ndarray) -> Batch:
-        lengths = self.table.lengths[numbers]
+    def _collated(self, numbers: np.ndarray) -> CollatedRows:
+        lengths = self.data.table.lengths[numbers]
         # Empty rows are collated beside another, which gives them a width.
-        guide = [] if lengths[:, 0].any() else [self.table.filler]
-        rows = fetch_rows(self.dataset, guide + numbers.tolist())
+        filler = [] if lengths[:, 0].any() else [self.data.table.filler]
+        rows = fetch_rows(self.data.dataset, filler + numbers.tolist())
         inputs = self.collate(rows, uneven=bool((lengths != lengths[0]).any()))
-        if guide:
+        if filler:
             rows = rows[1:]
-            if isinstance(inputs, Mapping):
+            if batch_rows(inputs):
                 inputs = select_rows(inputs, range(1, len(rows) + 1))
             else:
                 inputs = self.collate(rows, uneven=False)
-        return Batch(numbers, inputs, find_masks(inputs, rows, self.columns))
+        return CollatedRows(numbers, inputs, find_masks(inputs, rows, self.data.columns))
 
     def _cost(self, inputs: Any) -> int:
         """As far as the batch shows it. Seconds and frames can't be read from a shape."""
         tensors = sequences_in(inputs)
-        names = [TOKENS] if self.columns in ([], [LENGTH]) else self.columns
+        names = [TOKENS] if self.data.columns in ([], [LENGTH]) else self.data.columns
         shapes = [tensors[name].shape for name in names if name in tensors]
         return sum(math.prod(shape) for shape in shapes if len(shape) == 2)
+
+
+def _own_spans(table: CostTable, rows: np.ndarray, rank: int) -> np.ndarray:
+    """The start and the stop in `rows` of each of this rank's batches."""
+    widths, ranks = table.widths[rows], table.settings.num_replicas
+    aim = widths.sum() / (ranks * _LEAST_BATCHES) if ranks > 1 else math.inf
+    bounds = _with_two_widths(cut_sequence(widths, table.settings, aim), widths)
+    costs, _ = batch_costs(widths, bounds, table.settings.cost)
+    return np.column_stack([bounds[:-1], bounds[1:]])[_assign(costs, ranks) == rank]
+
+
+def _with_two_widths(bounds: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Only batches of different widths tell an output per token from a vector of that size."""
+    for column in widths.T:
+        if (np.maximum.reduceat(column, bounds[:-1]) == column.max()).all() and np.ptp(column):
+            shortest = len(column) - 1 - np.argmin(column[::-1])
+            bounds = np.union1d(bounds, [shortest, shortest + 1])
+    return bounds
+
+
+def _assign(costs: np.ndarray, ranks: int) -> np.ndarray:
+    """Each batch goes to the rank with the least work so far."""
+    loads, owners = [(0.0, rank) for rank in range(ranks)], np.empty(len(costs), np.int32)
+    for batch, cost in enumerate(costs):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + cost, rank))
+        owners[batch] = rank
+    return owners

@@ -2,8 +2,9 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +16,11 @@ from ..base.validation import check_choice, check_int
 from ..data.collating import Collator, CollatorPadding
 from ..planning.settings import MAX_ROWS, Settings
 from . import outputs
-from .batches import Batch, Fetcher
-from .cache import Cache, Saved, held_folder
-from .collating import Narrowing, pad_with_zeros
-from .crew import Crew, assembled, own_device
-from .data import Data, check_same, count_rows
-from .parts import PartWriter
-from .plan import plan_share
+from .batches import BatchSource
+from .cache import Cache, CacheState, PartWriter, locked_folder
+from .collating import TolerantCollator, default_collator
+from .ranks import StoreRanks, job_ranks, own_device
+from .rows import MeasuredData
 
 
 def map_in_batches(
@@ -39,7 +38,7 @@ def map_in_batches(
     device: torch.device | str | int | None = None,
     num_workers: int = 0,
 ) -> Dataset:
-    """Run `function` once on every row, in batches of like length. Every rank must call it.
+    """Run `function` once on every row, in batches of similar length. Every rank must call it.
 
     Args:
         dataset (`datasets.Dataset`, `torch.utils.data.Dataset` or `list[dict]`):
@@ -52,7 +51,7 @@ def map_in_batches(
         collate_fn (`Callable`, *optional*):
             Makes a batch from a list of rows. It gets whole rows, or if it fails on those, their
             columns of numbers. By default those columns are padded with 0 on the right, and an
-            `attention_mask` is added.
+            `attention_mask` is added. Raw text, measured by a function, is passed on in lists.
         cache_dir (`str` or `os.PathLike`, *optional*):
             The folder for this data's and this function's results, from which a stopped job
             continues. All ranks must see it. Defaults to a temporary one, removed at exit.
@@ -76,112 +75,102 @@ def map_in_batches(
         `datasets.Dataset`: A column for each output and no others, in the order of `dataset`,
         memory-mapped from `cache_dir`.
     """
-    with assembled() as crew:
-        data: Any = None
+    with job_ranks() as ranks:
 
-        def measure() -> dict[str, Any]:
-            nonlocal data
+        def prepare() -> tuple[MeasuredData | None, outputs.Declared | None, int]:
             check_int("num_workers", num_workers, least=0)
-            facts = {
-                "the number of rows": count_rows(dataset, length_columns),
-                "save_rows": check_int("save_rows", save_rows),
-                "per_token": outputs.as_declared(per_token),
-                "whether there is a cache_dir": bool(cache_dir),
-            }
-            settings = _settings(max_tokens, max_batch_size, oversize, save_rows, collate_fn, crew)
-            if not len(dataset):
-                return facts
-            data = Data.of(dataset, length_columns, settings)
-            return facts | data.facts()
+            part_rows = min(math.ceil(check_int("save_rows", save_rows) / ranks.size), MAX_ROWS)
+            most = (
+                MAX_ROWS if max_batch_size is None else check_int("max_batch_size", max_batch_size)
+            )
+            padding = CollatorPadding.of(collate_fn)
+            settings = Settings(
+                "token_budget",
+                max_tokens,
+                max_batch_size=min(most, part_rows),  # a killed batch is lost whole
+                num_replicas=ranks.size,
+                oversize=check_choice("oversize", oversize, ("error", "alone")),
+                cost="sum" if padding.flattens else "padded",
+            )
+            declared = outputs.as_declared(per_token)
+            settings = padding.fitted(settings, in_tokens=True)
+            return MeasuredData.of(dataset, length_columns, settings), declared, part_rows
 
-        check_same(crew.each(measure))
+        data, declared, part_rows = ranks.run(prepare)
+        facts = {
+            "the number of rows": len(dataset),
+            "save_rows": save_rows,
+            "per_token": declared,
+            "whether there is a cache_dir": bool(cache_dir),
+        }
+        _check_same(ranks.gather(facts | ranks.run(data.facts if data else dict)))
         if data is None:
             return Dataset.from_dict({})
         # A temporary folder is never used again, so there the rows needn't be read for a digest.
-        terms = crew.each(
-            lambda: data.identity(crew.rank, crew.size, num_workers) if cache_dir else 0
-        )
-        with held_folder(crew, cache_dir) as folder:
+        term = ranks.run(lambda: data.digest_term(ranks.rank, num_workers)) if cache_dir else 0
+        content = sum(ranks.gather(term))
+        with locked_folder(ranks, cache_dir) as folder:
             cache = Cache(folder, len(dataset))
-            saved = crew.first(lambda: cache.claim(sum(terms), outputs.as_declared(per_token)))
-            if not saved.finished:
-                collate = Narrowing(collate_fn or pad_with_zeros, speaks=crew.rank == 0)
-                fetcher = Fetcher(dataset, data.table, data.columns, collate)
-                run = _Run(crew, cache, saved, function, own_device() if device is None else device)
-                parts = run.everywhere(fetcher, _per_rank(save_rows, crew), num_workers)
-                if doubtful := crew.first(lambda: cache.finish(parts, saved.per_token)):
-                    outputs.warn_of_doubt(doubtful)
+            state = ranks.run_on_first(lambda: cache.claim(content, declared))
+            if not state.finished:
+                default = partial(default_collator, may_be_raw=data.columns in ([], ["length"]))
+                source = BatchSource(data, TolerantCollator(collate_fn or default, ranks.rank == 0))
+                batches = partial(source.batches, rank=ranks.rank, workers=num_workers)
+                target = own_device() if device is None else device
+                _complete(ranks, cache, state, batches, function, target, part_rows)
             return Dataset.from_file(str(cache.result))
 
 
-def _per_rank(save_rows: int, crew: Crew) -> int:
-    return min(math.ceil(save_rows / crew.size), MAX_ROWS)
+def _complete(
+    ranks: StoreRanks,
+    cache: Cache,
+    state: CacheState,
+    batches: Callable[[Any], Iterable[Any]],
+    function: Callable[[Any], Any],
+    device: Any,
+    part_rows: int,
+) -> None:
+    """Run the rows that are still due, and turn all parts into the result."""
+    due, known = cache.progress(state.parts)
+    done, writer = cache.rows - len(due), PartWriter(cache, part_rows)
+    bar = tqdm(desc="Mapping", total=cache.rows, initial=done, unit="row", disable=ranks.rank > 0)
 
+    def advance(rows: int = 0) -> None:
+        bar.update(done + ranks.add_rows(rows) - bar.n)
 
-def _settings(
-    max_tokens: float, most: int | None, oversize: str, save_rows: int, collate: Any, crew: Crew
-) -> Settings:
-    layout = CollatorPadding.of(collate)
-    most = MAX_ROWS if most is None else check_int("max_batch_size", most)
-    settings = Settings(
-        "token_budget",
-        max_tokens,
-        max_batch_size=min(most, _per_rank(save_rows, crew)),  # a killed batch is lost whole
-        num_replicas=crew.size,
-        oversize=check_choice("oversize", oversize, ("error", "alone")),
-        cost="sum" if layout.flattens else "padded",
-    )
-    return layout.fitted(settings, in_tokens=True)
-
-
-@dataclass(frozen=True)
-class _Run:
-    crew: Crew
-    cache: Cache
-    saved: Saved
-    function: Callable[[Any], Any]
-    device: Any
-
-    def everywhere(self, fetcher: Fetcher, save_rows: int, workers: int) -> list[str]:
-        """Run the rows that are due. Returns the names of all parts, old and new."""
-        crew, writer = self.crew, PartWriter(self.cache.folder, save_rows)
-        due, known = self.cache.survey(self.saved.parts)
-        done = self.cache.rows - len(due)
-        with tqdm(
-            desc="Mapping", total=self.cache.rows, initial=done, unit="row", disable=crew.rank > 0
-        ) as bar:
-
-            def advance(rows: int = 0) -> None:
-                bar.update(done + crew.count(rows) - bar.n)
-
-            def work() -> list[str]:
-                if len(due):
-                    batches = fetcher.batches(plan_share(fetcher.table, due, crew.rank), workers)
-                    self._here(batches, known, writer, advance)
-                return writer.names
-
-            names = crew.each(work, meanwhile=advance)
-            if crew.rank == 0:
-                advance()
-        return self.saved.parts + [name for own in names for name in own]
-
-    def _here(
-        self,
-        batches: Iterable[Batch],
-        known: outputs.Outputs,
-        writer: PartWriter,
-        advance: Callable[[int], None],
-    ) -> None:
+    def run_share(known: outputs.Outputs) -> None:
         try:
-            for batch in batches:
-                if self.crew.has_failed():
+            for batch in batches(due) if len(due) else ():
+                if ranks.has_failed():
                     return
                 with torch.no_grad():
-                    returned = self.function(send_to_device(batch.inputs, self.device))
+                    returned = function(send_to_device(batch.inputs, device))
                 record, known = outputs.record(returned, batch.rows, batch.masks, known)
-                outputs.cuts(known, self.saved.per_token)  # a wrong name fails now, not at the end
+                outputs.per_token_outputs(known, state.per_token)  # a wrong name fails at once
                 writer.add(record, known)
                 del returned, record  # or they would take memory during the next call
                 advance(len(batch.rows))
         finally:
             writer.save()
+
+    with bar:
+        ranks.while_waiting = advance
+        ranks.run(partial(run_share, known))
+        advance()
+    parts = state.parts + [name for names in ranks.gather(writer.names) for name in names]
+    if names := ranks.run_on_first(lambda: cache.finish(parts, state.per_token)):
+        warnings.warn(
+            f"All batches had one width, so {names} may be per token or not, and nothing was cut. "
+            f"To remove padding, pass per_token={names}, and else per_token=[]. With a cache_dir, "
+            "no row runs again.",
+            stacklevel=3,
+        )
+
+
+def _check_same(facts: list[dict[str, Any]]) -> None:
+    for rank, theirs in enumerate(facts):
+        if keys := [key for key, value in facts[0].items() if theirs.get(key) != value]:
+            raise ValueError(
+                f"Ranks 0 and {rank} disagree on {', '.join(keys)}. Pass every rank the whole data "
+                "set and the same arguments, and give shuffle() a seed."
+            )

@@ -1,6 +1,6 @@
 """Put saved rows back in order, with only a few megabytes of them in memory at a time.
 
-Rows are dealt into files by ranges of their numbers, and those again, until a range is small
+Rows are split into files by ranges of their numbers, and those again, until a range is small
 enough to sort. Every file is read from start to end, and none is mapped.
 """
 
@@ -24,7 +24,7 @@ def read_batches(path: Path) -> Iterator[pa.RecordBatch]:
 
 
 def in_order(
-    batches: Iterable[pa.RecordBatch], size: int, rows: range, draft: Callable[[], Path]
+    batches: Iterable[pa.RecordBatch], size: int, rows: range, new_path: Callable[[], Path]
 ) -> Iterator[pa.Table]:
     """`batches` hold about `size` bytes, and each of `rows` at least once."""
     if size <= _BLOCK_BYTES or len(rows) == 1:
@@ -38,10 +38,10 @@ def in_order(
     # Ranges differ in size, so aim below a block.
     count = min(math.ceil(1.25 * size / _BLOCK_BYTES), _MOST_FILES, len(rows))
     bounds = rows.start + np.arange(count + 1) * len(rows) // count
-    paths = [draft() for _ in range(count)]
-    _deal(batches, bounds, paths)
+    paths = [new_path() for _ in range(count)]
+    _distribute(batches, bounds, paths)
     for path, start, stop in zip(paths, bounds[:-1], bounds[1:], strict=True):
-        yield from in_order(read_batches(path), path.stat().st_size, range(start, stop), draft)
+        yield from in_order(read_batches(path), path.stat().st_size, range(start, stop), new_path)
         path.unlink()
 
 
@@ -63,14 +63,14 @@ def _blocks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
         yield _sorted(held)
 
 
-def _deal(batches: Iterable[pa.RecordBatch], bounds: np.ndarray, paths: list[Path]) -> None:
+def _distribute(batches: Iterable[pa.RecordBatch], bounds: np.ndarray, paths: list[Path]) -> None:
     with ExitStack() as files:
         writers: list[pa.RecordBatchStreamWriter] = []
         for block in _blocks(batches):
             writers = writers or [
                 files.enter_context(pa.ipc.new_stream(str(path), block.schema)) for path in paths
             ]
-            places = np.searchsorted(block.column(ROW).to_numpy(), bounds)
-            for writer, start, stop in zip(writers, places[:-1], places[1:], strict=True):
+            cuts = np.searchsorted(block.column(ROW).to_numpy(), bounds)
+            for writer, start, stop in zip(writers, cuts[:-1], cuts[1:], strict=True):
                 if stop > start:
                     writer.write_table(block.slice(start, stop - start))

@@ -1,10 +1,9 @@
-"""What the batches have shown of each output, and from that, whether it is per token.
+"""The function's outputs as Arrow columns, and which of them have a value per token.
 
 One batch can't tell a value per token from a vector that is as long as the batch is wide. So
 outputs are saved whole, beside the masks, and are cut only once every batch has been seen.
 """
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
-from .columns import is_array, lists_of, plain_lists, to_columns
-from .masks import Masks
+from ..base.arrays import to_numpy
+from .collating import Masks
 
 ROW = "row"
 # A mask's name, and 1 where the output is one shorter, as next-token scores are.
@@ -22,7 +22,7 @@ Fit = tuple[str, int]
 # The outputs that the user calls per token, each with its mask's name if that was given.
 Declared = dict[str, str | None]
 
-_AFRESH = "If the function has changed, pass another cache_dir or delete this one."
+_IF_CHANGED = "If the function has changed, pass another cache_dir or delete this one."
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class Output:
         padded = any(not masks[name].all() for name, _ in fits)
         return cls(column.type, is_array, size, fits, padded)
 
-    def joined(self, new: "Output", name: str) -> "Output":
+    def merged(self, new: "Output", name: str) -> "Output":
         kind = self._common_type(new)
         if kind is None:
             raise ValueError(
                 f"The output {name!r} has the type {new.type}, but earlier rows have {self.type}. "
-                f"Its dtype and every axis after the second must stay the same. {_AFRESH}"
+                f"Its dtype and every axis after the second must stay the same. {_IF_CHANGED}"
             )
         fits = tuple(fit for fit in self.fits if fit in new.fits)
         size = self.size if self.size == new.size else None
@@ -62,7 +62,7 @@ class Output:
                 f"The output {name!r} has {new.size or 'other numbers of'} values per row, but "
                 f"earlier rows have {self.size or 'one per token'}. Give it one shape, or the "
                 "width of an attention_mask that the collator returns, or return a list with an "
-                f"entry of any size for each row. {_AFRESH}"
+                f"entry of any size for each row. {_IF_CHANGED}"
             )
         return Output(kind, self.is_array, size, fits, self.padded or new.padded)
 
@@ -88,25 +88,25 @@ class Output:
 Outputs = dict[str, Output]
 
 
-def joined(known: Outputs, new: Outputs) -> Outputs:
+def merge(known: Outputs, new: Outputs) -> Outputs:
     if known and known.keys() != new.keys():
         raise ValueError(
             f"The function returned the outputs {list(new)}, but earlier rows have "
-            f"{list(known)}. Return the same for every batch. {_AFRESH}"
+            f"{list(known)}. Return the same for every batch. {_IF_CHANGED}"
         )
-    return {name: output.joined(new[name], name) for name, output in known.items()} or new
+    return {name: output.merged(new[name], name) for name, output in known.items()} or new
 
 
 def record(
     returned: Any, rows: np.ndarray, masks: Masks, known: Outputs
 ) -> tuple[pa.RecordBatch, Outputs]:
     """A batch's results as they are saved, and what is known with them."""
-    columns = to_columns(returned, len(rows))
-    new = {name: Output.of(own, is_array(returned[name]), masks) for name, own in columns.items()}
-    known = joined(known, new)
+    columns = _to_columns(returned, len(rows))
+    new = {name: Output.of(own, _is_array(returned[name]), masks) for name, own in columns.items()}
+    known = merge(known, new)
     saved = {ROW: pa.array(rows, pa.int64())}
     saved |= {f"output/{name}": columns[name].cast(own.type) for name, own in known.items()}
-    saved |= {f"mask/{name}": plain_lists(mask) for name, mask in masks.items()}
+    saved |= {f"mask/{name}": _plain_lists(mask) for name, mask in masks.items()}
     return pa.record_batch(saved), known
 
 
@@ -118,7 +118,7 @@ def as_declared(per_token: Any) -> Declared | None:
     return dict.fromkeys([per_token] if isinstance(per_token, str) else per_token)
 
 
-def cuts(outputs: Outputs, declared: Declared | None) -> dict[str, list[Fit]]:
+def per_token_outputs(outputs: Outputs, declared: Declared | None) -> dict[str, list[Fit]]:
     """The outputs that are per token, each with the masks that it could be cut by."""
     if declared is None:
         return {name: list(own.fits) for name, own in outputs.items() if own.fits and not own.size}
@@ -137,17 +137,9 @@ def cuts(outputs: Outputs, declared: Declared | None) -> dict[str, list[Fit]]:
     return chosen
 
 
-def doubtful(outputs: Outputs) -> list[str]:
+def ambiguous(outputs: Outputs) -> list[str]:
+    """The outputs that were always as wide as the batch, which always had one width."""
     return [name for name, own in outputs.items() if own.fits and own.size and own.padded]
-
-
-def warn_of_doubt(names: list[str]) -> None:
-    warnings.warn(
-        f"All batches had one width, so {names} may be per token or not, and nothing was cut. To "
-        f"remove padding, pass per_token={names}, and else per_token=[]. With a cache_dir, no row "
-        "runs again.",
-        stacklevel=3,
-    )
 
 
 def finished(saved: pa.RecordBatch, outputs: Outputs, cut: dict[str, list[Fit]]) -> pa.RecordBatch:
@@ -157,7 +149,7 @@ def finished(saved: pa.RecordBatch, outputs: Outputs, cut: dict[str, list[Fit]])
         column = saved.column(f"output/{name}").cast(output.type)
         if name in cut:
             real = _real(saved, name, cut[name])
-            column = lists_of(column.flatten().filter(real.reshape(-1)), real.sum(axis=1))
+            column = _lists_of(column.flatten().filter(real.reshape(-1)), real.sum(axis=1))
         elif output.is_array and output.size:
             column = pa.FixedSizeListArray.from_arrays(column.flatten(), output.size)
         columns.append(column)
@@ -178,3 +170,69 @@ def _real(saved: pa.RecordBatch, name: str, fits: list[Fit]) -> np.ndarray:
             "runs again."
         )
     return found[0]
+
+
+def _is_array(value: Any) -> bool:
+    return torch.is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype != object)
+
+
+def _to_columns(returned: Any, rows: int) -> dict[str, pa.Array]:
+    if not isinstance(returned, Mapping) or set(map(type, returned)) != {str}:
+        found = f"the keys {list(returned)}" if isinstance(returned, Mapping) else type(returned)
+        raise TypeError(
+            f"The function must return a dict of named outputs, but it returned {found}. "
+            'Return, for example, {"embedding": tensor}.'
+        )
+    return {name: _column(name, value, rows) for name, value in returned.items()}
+
+
+def _lists_of(values: pa.Array, sizes: np.ndarray) -> pa.Array:
+    offsets = pa.array(np.concatenate([[0], np.cumsum(sizes)]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, values)
+
+
+def _plain_lists(array: np.ndarray) -> pa.Array:
+    """Axis 1 may differ from batch to batch, so its size is no part of the type."""
+    rows, width, *rest = array.shape
+    return _lists_of(_nested(array.reshape(rows * width, *rest)), np.full(rows, width))
+
+
+def _column(name: str, value: Any, rows: int) -> pa.Array:
+    # A model's tuple has an entry for each layer, and there may be as many layers as rows.
+    of_layers = isinstance(value, tuple) and any(map(torch.is_tensor, value))
+    if of_layers or isinstance(value, str | bytes | Mapping | set) or not hasattr(value, "__len__"):
+        raise TypeError(
+            f"The output {name!r} is a {type(value).__name__}. Return a tensor, an array or a "
+            "list with one entry per row."
+        )
+    entries = len(value) if getattr(value, "ndim", 1) else "no"
+    if entries != rows:
+        raise ValueError(
+            f"The output {name!r} has {entries} entries for a batch of {rows} rows. Return one "
+            "entry per row, along the first axis."
+        )
+    try:
+        if not _is_array(value):
+            return _from_list(list(value))
+        array = to_numpy(value)
+        return _plain_lists(array) if array.ndim > 1 else _nested(array)
+    except (pa.ArrowException, ValueError, TypeError) as error:
+        raise TypeError(
+            f"The output {name!r} can't be stored in Arrow: {error}. Return numbers or text."
+        ) from error
+
+
+def _from_list(entries: list[Any]) -> pa.Array:
+    if not all(map(_is_array, entries)):
+        return pa.array(entries)
+    arrays = list(map(to_numpy, entries))
+    if not arrays[0].ndim:
+        return _nested(np.stack(arrays))
+    return _lists_of(_nested(np.concatenate(arrays)), np.array(list(map(len, arrays))))
+
+
+def _nested(array: np.ndarray) -> pa.Array:
+    values = pa.array(array.reshape(-1))
+    for size in reversed(array.shape[1:]):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values

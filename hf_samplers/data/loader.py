@@ -11,12 +11,12 @@ from accelerate.state import GradientState
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
 
+from ..batch import in_row_order, output_rows, take_rows
 from ..loss.sample import Sample
 from ..planning import seeds
 from ..planning.cursor import AnyPosition, Cursor
 from ..planning.settings import Settings
 from .collating import BudgetCheck
-from .outputs import in_row_order, row_count, take_rows
 from .step import Batch, Step
 from .summary import Summary
 from .weighing import LoopWeighter, LossUnit
@@ -254,8 +254,8 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
         if not self.remembers_rows:
             raise ValueError("gather_in_order needs a stream that was made with shuffle=False.")
         sizes = [size for _, size in self._received]
-        if not (isinstance(outputs, list) and list(map(row_count, outputs)) == sizes):
-            if row_count(outputs) != sum(sizes) or (self.current and not self.position.finished):
+        if not (isinstance(outputs, list) and list(map(output_rows, outputs)) == sizes):
+            if output_rows(outputs) != sum(sizes) or (self.current and not self.position.finished):
                 raise ValueError(
                     f"gather_in_order expects the outputs of the whole pass: {len(sizes)} batches "
                     f"with {sum(sizes)} rows on this rank. Collect every batch's outputs in a "

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..batch import tensor_in
+from ..batch import pad_axis, tensor_in
 
 
 @dataclass(frozen=True)
-class _Padding:
+class _PaddedAxis:
     column: int  # the length column that a tensor grows with
     axis: int
     value: Any
@@ -19,18 +19,18 @@ class _Padding:
 
 @dataclass(frozen=True)
 class Shaper:
-    paddings: dict[str, _Padding]
+    paddings: dict[str, _PaddedAxis]
     on_left: bool
 
     @classmethod
     def learnt(
         cls, collated: Callable[[list[int]], Any], lengths: np.ndarray, rows: np.ndarray
     ) -> "Shaper":
-        """From what `collated` makes of each column's shortest and longest among `rows`.
+        """Find the padded axes by collating each length column's shortest and longest of `rows`.
 
         `lengths` are as the collator rounds them.
         """
-        paddings: dict[str, _Padding] = {}
+        paddings: dict[str, _PaddedAxis] = {}
         varying, on_left = set(), False
         for column, own in enumerate(lengths[rows].T):
             pair = rows[[np.argmax(own), np.argmin(np.where(own > 0, own, np.inf))]].tolist()
@@ -47,7 +47,7 @@ class Shaper:
                     fits = np.less_equal if lengths.shape[1] == 1 else np.equal
                     if fits(sizes[:, axis], lengths[pair, column]).all():
                         edge = both[name].select(axis, 0 if on_left else -1)[-1]
-                        paddings[name] = _Padding(column, axis, edge.flatten()[0].item())
+                        paddings[name] = _PaddedAxis(column, axis, edge.flatten()[0].item())
         if unknown := sorted(varying - set(paddings)):
             raise ValueError(
                 f"max_shapes can't bound the shapes of {unknown}, which follow no length column. "
@@ -57,12 +57,8 @@ class Shaper:
 
     def widened(self, inputs: Any, widths: Sequence[int]) -> Any:
         for name, padding in self.paddings.items():
-            tensor = inputs[name]
-            extra = max(0, int(widths[padding.column]) - tensor.shape[padding.axis])
-            sides = [0, 0] * (tensor.ndim - 1 - padding.axis) + (
-                [extra, 0] if self.on_left else [0, extra]
-            )
-            inputs[name] = torch.nn.functional.pad(tensor, sides, value=padding.value)
+            width = int(widths[padding.column])
+            inputs[name] = pad_axis(inputs[name], padding.axis, width, padding.value, self.on_left)
         return inputs
 
 

@@ -12,6 +12,10 @@ MASK = "attention_mask"
 Chooser = Callable[[Sequence[str]], list[str]]
 
 
+class MissingColumnError(ValueError):
+    """The rows have none of the columns that their lengths could come from."""
+
+
 @dataclass(frozen=True)
 class ColumnChoice:
     """Chooses `columns`, or without them the first default column that is there."""
@@ -31,7 +35,7 @@ def first_of(candidates: Sequence[str], present: Sequence[str]) -> list[str]:
     for name in candidates:
         if name in present:
             return [name]
-    raise ValueError(
+    raise MissingColumnError(
         f"Found no length column {' or '.join(map(repr, dict.fromkeys(candidates)))}. The columns "
         f"are {list(present)}. Tokenise the data set first, or name a column of numbers or lists "
         "(length_columns in the training arguments), or give the trainer a length_function."

@@ -15,8 +15,8 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify
 
 from ..base.overrides import overriding
 from ..base.rng import fork_rng
+from ..batch import in_row_order, output_rows
 from ..data.loader import StepLoader
-from ..data.outputs import in_row_order, row_count
 from ..loss.splitting import LossRule
 from .hooks import overrides
 from .predictions import by_row, in_chunks
@@ -118,7 +118,7 @@ class Evaluator:
         def predict(*args: Any, **kwargs: Any) -> Any:
             nonlocal is_even
             result, loss, logits, labels = self._step(step, *args, **kwargs)
-            size = row_count((logits, labels)) or 0
+            size = output_rows((logits, labels)) or 0
             lines = world.gather_numbers(len(result.ids), result.loss or 0, result.count, size)
             is_even = bool(lines[:, [0, 3]].all() and (lines[:, 3] == size).all())
             is_even &= trainer.preprocess_logits_for_metrics is None  # it may keep any rows
@@ -180,7 +180,7 @@ class Evaluator:
         trainer, wanted = self._trainer, self._args.include_for_metrics
         rows, shown = len(self._loader.batch.lengths), None
         if "inputs" in wanted and self._args.batch_eval_metrics:
-            shown = {name: value for name, value in inputs.items() if row_count(value) == rows}
+            shown = {name: value for name, value in inputs.items() if output_rows(value) == rows}
         elif "inputs" in wanted:
             shown = inputs[getattr(trainer.model, "main_input_name", "input_ids")]
         result, loss, logits, labels = self._step(step, model, inputs, *args, **kwargs)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ..batch import IGNORED, in_row_order, map_outputs, take_rows
 from ..data.loader import StepLoader
-from ..data.outputs import PADDING, each, in_row_order, take_rows
 from ..lengths.pairs import PAIRS
 
 
@@ -37,7 +37,7 @@ def by_row(value: Any, loader: StepLoader[Any], is_output: bool = True) -> Any:
     in_one_line = len(tensor) == 1 and tensor.ndim > 1 and tensor.shape[1] >= sum(lengths)
     if in_one_line and loader.settings.cost == "sum":
         pieces = tensor[0, : sum(lengths)].split(lengths)
-        return pad_sequence(list(pieces), batch_first=True, padding_value=PADDING)
+        return pad_sequence(list(pieces), batch_first=True, padding_value=IGNORED)
     if len(tensor) == 2 * rows and loader.current[0].columns == [PAIRS]:
         return tensor.unflatten(0, (2, rows)).transpose(0, 1)
     raise ValueError(
@@ -59,12 +59,12 @@ def in_chunks(parts: list[tuple[np.ndarray, Any]], size: int) -> Iterator[Any]:
         for owner in np.unique(owners[chunk]):
             (ids, outputs), rows = parts[owner], places[chunk[owners[chunk] == owner]]
             pieces.append((ids[rows], take_rows(outputs, rows)))
-        yield each(_trimmed, in_row_order(pieces))
+        yield map_outputs(_trimmed, in_row_order(pieces))
 
 
 def _trimmed(tensor: Any) -> Any:
     """Without the last positions of the second axis that are padding in every row."""
     if not torch.is_tensor(tensor) or tensor.ndim < 2:
         return tensor
-    used = (tensor != PADDING).transpose(0, 1).flatten(1).any(dim=1).nonzero()
+    used = (tensor != IGNORED).transpose(0, 1).flatten(1).any(dim=1).nonzero()
     return tensor[:, : int(used[-1]) + 1].clone() if len(used) else tensor

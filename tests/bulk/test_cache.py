@@ -8,7 +8,7 @@ import torch
 from datasets import Array2D, Dataset, Features, List, Value, concatenate_datasets, load_from_disk
 
 from hf_samplers import map_in_batches
-from hf_samplers.bulk.parts import PARTS
+from hf_samplers.bulk.cache import PARTS
 
 from .jobs import Noting, expected, sums, table
 from .test_results import KINDS, padder, with_vector

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 
 from hf_samplers import map_in_batches
-from hf_samplers.bulk import crew, parts
+from hf_samplers.bulk import cache, ranks
 
 from ..ranks import errors_on_ranks, on_ranks
 from .jobs import Noting, expected, sums, table
@@ -43,7 +43,7 @@ def be_slow(folder):
     dist.init_process_group("gloo")
     dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=0.2))
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
-    crew._PULSE_SECONDS, crew._SILENT_SECONDS = 0.05, 1.5
+    ranks._HEARTBEAT_SECONDS, ranks._SILENT_SECONDS = 0.05, 1.5
     pauses = [2.0] * dist.get_rank()
 
     def function(batch):
@@ -74,14 +74,14 @@ def read_log(folder):
 
 
 def fail(how, folder):
-    rank, data, function, cache = int(os.environ["RANK"]), table(200), sums, folder
+    rank, data, function, cache_dir = int(os.environ["RANK"]), table(200), sums, folder
     if rank == 1 and how == "function":
         function = Noting(limit=20, error=ZeroDivisionError)
     if rank == 1 and how == "folder":
-        cache = folder / "on another node"
+        cache_dir = folder / "on another node"
     if how == "order":
         data = table(lengths=[5] * 50).shuffle(seed=rank)
-    map_in_batches(data, logged(folder, function), max_tokens=100, cache_dir=cache)
+    map_in_batches(data, logged(folder, function), max_tokens=100, cache_dir=cache_dir)
 
 
 def test_an_error_reaches_every_rank_and_loses_nothing(tmp_path):
@@ -100,7 +100,7 @@ def test_ranks_that_differ_are_refused(how, message, tmp_path):
 
 def be_killed(moment, folder):
     """The last rank dies with half of a file written."""
-    crew._PULSE_SECONDS, crew._SILENT_SECONDS = 0.05, 1.5
+    ranks._HEARTBEAT_SECONDS, ranks._SILENT_SECONDS = 0.05, 1.5
     fsync, calls = os.fsync, []
 
     def die_in_time(file):
@@ -117,19 +117,19 @@ def be_killed(moment, folder):
     map_in_batches(table(200), logged(folder, sums), max_tokens=999, cache_dir=folder, save_rows=16)
 
 
-@pytest.mark.parametrize(("moment", "ranks"), [("note", 1), ("part", 2), ("result", 1)])
-def test_a_job_killed_in_a_write_continues(moment, ranks, tmp_path):
+@pytest.mark.parametrize(("moment", "size"), [("note", 1), ("part", 2), ("result", 1)])
+def test_a_job_killed_in_a_write_continues(moment, size, tmp_path):
     assert errors_on_ranks(1, be_killed, moment, tmp_path) == ["died: "]
     before = read_log(tmp_path)
-    after = [row for own in on_ranks(ranks, run, "nothing", tmp_path) for row in own[0]]
+    after = [row for own in on_ranks(size, run, "nothing", tmp_path) for row in own[0]]
     assert set(before + after) == set(range(200))
     assert len(before) > 32
     assert len(before + after) - 200 <= (0 if moment == "result" else 32)
-    assert list(tmp_path.glob(parts.DRAFTS)) == []
+    assert list(tmp_path.glob(cache.TEMPORARIES)) == []
 
 
 def test_a_killed_rank_leaves_none_waiting(tmp_path):
     first, second = errors_on_ranks(2, be_killed, "note", tmp_path)
-    assert "Rank 1 has given no sign of life" in first
+    assert "Rank 1 has sent no heartbeat" in first
     assert second == "died: "
     assert 200 <= len(read_log(tmp_path) + run("nothing", tmp_path)[0]) <= 200 + 32

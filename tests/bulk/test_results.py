@@ -149,6 +149,45 @@ def test_raw_text_with_a_collator_that_tokenises():
     assert result.to_dict() == expected(table())
 
 
+def test_a_length_function_keeps_raw_text_but_not_beside_tokens():
+    rows = [{"text": "a" * n} for n in (3, 0, 0, 9, 1)]
+
+    def run(data, function):
+        options = {"max_tokens": 9, "max_batch_size": 2}
+        return map_in_batches(data, function, length_columns=lambda r: len(r["text"]), **options)
+
+    for data in (rows, Dataset.from_list(rows)):
+        assert run(data, dict).to_list() == rows
+    tokenised = [{**row, "input_ids": [3]} for row in rows]
+    result = run(tokenised, lambda batch: {"has_text": ["text" in batch] * len(batch["input_ids"])})
+    assert not any(result["has_text"])
+
+
+def test_the_default_collator_takes_a_type_that_holds_every_row():
+    weights = [[1, 0, 1], [0.5, 0.75], []]
+    data = [{"input_ids": [3] * len(own), "weights": own} for own in weights]
+
+    def function(batch):
+        assert batch["input_ids"].dtype == torch.long
+        return {"total": batch["weights"].sum(1).float()}
+
+    assert map_in_batches(data, function, max_tokens=99)["total"] == [2, 1.25, 0]
+
+
+def test_generation_with_left_padding_equals_one_row_at_a_time():
+    model, data = models.llama(initializer_range=0.5).eval(), table(16).remove_columns("row")
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "pad_token_id": 0}
+    alone = [
+        model.generate(torch.tensor([ids]), **options)[0, -4:].tolist() for ids in data["input_ids"]
+    ]
+
+    def complete(batch):
+        return {"new": model.generate(**batch, **options)[:, -4:]}
+
+    assert map_in_batches(data, complete, max_tokens=200, collate_fn=padder("left"))["new"] == alone
+    assert map_in_batches(data, complete, max_tokens=200)["new"] != alone
+
+
 def test_kinds_of_output():
     def function(batch):
         rows = batch["row"]
@@ -277,6 +316,8 @@ def test_a_long_row_is_refused_or_runs_alone():
         ({"dataset": table().to_iterable_dataset()}, "can't take a stream"),
         ({"dataset": DatasetDict(train=table())}, "Pass one split"),
         ({"dataset": [[3, 4], [5, 6]]}, "a list of dicts"),
+        ({"dataset": [{"text": "a"}]}, r"no tokens among the columns \['text'\]. Tokenise"),
+        ({"length_columns": "size"}, "map_in_batches needs each row's length, and found no size"),
         ({"function": lambda batch: batch["row"]}, "must return a dict"),
         ({"function": lambda batch: {"loss": torch.tensor(1.0)}}, "has no entries"),
         ({"function": lambda batch: {"x": tuple(batch["row"])}}, "is a tuple"),

@@ -18,43 +18,60 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 
-from ..base.ranks import Failure, raise_from_any
+from ..base.ranks import Failure, in_process_group, raise_from_any
 from ..data import job
 
 T = TypeVar("T")
 
-_PULSE_SECONDS = 1.0
-_SILENT_SECONDS = 120.0  # without a pulse, after which a rank counts as dead
+_HEARTBEAT_SECONDS = 1.0
+_SILENT_SECONDS = 120.0  # without a heartbeat, after which a rank counts as dead
 _ABSENT_SECONDS = 1800.0  # for a rank to make the call at all
 
 
-class Crew:
+class StoreRanks:
+    """Has `gather` and `run` as `base.ranks.Ranks` does. The default is this process alone."""
+
     def __init__(self, store: Any = None, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self._store, self._round, self._rows = store, 0, 0
+        self.while_waiting: Callable[[], Any] = lambda: None
+        self._store = store
+        self._exchanges = self._rows = 0
 
-    def each(self, work: Callable[[], T], meanwhile: Callable[[], Any] = lambda: None) -> list[T]:
-        """Every rank's result of `work`. If it fails on one rank, all raise."""
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value."""
         if self.size == 1:
-            return [work()]
+            return [value]
+        self._exchanges += 1
+        sent = [f"{self._exchanges}/sent/{rank}" for rank in range(self.size)]
+        read = [f"{self._exchanges}/read/{rank}" for rank in range(self.size)]
+        self._store.set(sent[self.rank], pickle.dumps(value))
+        self._wait(sent)
+        values = list(map(pickle.loads, self._store.multi_get(sent)))
+        self._store.set(read[self.rank], "")
+        if self.rank == 0:  # the store may live in this process
+            self._wait(read)
+        return values
+
+    def run(self, work: Callable[[], T]) -> T:
+        """The result of `work` on this rank. If it raises or is interrupted on one, all raise."""
+        if self.size == 1:
+            return work()
         try:
             result = work()
         except BaseException as error:
             with suppress(RuntimeError):  # the others may be gone, and this error says more
                 self._store.set("failed", "")
                 # Wait while they save, since a launcher ends them all once one has exited.
-                self._exchange(Failure.of(error), meanwhile)  # type: ignore[arg-type]
+                self.gather(Failure.of(error))  # type: ignore[arg-type]
             raise
-        results = self._exchange(result, meanwhile)
-        raise_from_any(results)
-        return results
+        raise_from_any(self.gather(None))
+        return result
 
-    def first(self, work: Callable[[], T]) -> T:
+    def run_on_first(self, work: Callable[[], Any]) -> Any:
         """The result of `work`, which only rank 0 does."""
-        results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
-        return results[0]
+        return self.gather(self.run(work if self.rank == 0 else lambda: None))[0]
 
-    def count(self, rows: int = 0) -> int:
+    def add_rows(self, rows: int) -> int:
         """Add finished rows, and return those of all ranks."""
         self._rows = self._store.add("rows", rows) if self.size > 1 else self._rows + rows
         return self._rows
@@ -62,32 +79,20 @@ class Crew:
     def has_failed(self) -> bool:
         return self.size > 1 and self._store.check(["failed"])
 
-    def _exchange(self, value: Any, meanwhile: Callable[[], Any]) -> list[Any]:
-        self._round += 1
-        sent = [f"{self._round}/sent/{rank}" for rank in range(self.size)]
-        read = [f"{self._round}/read/{rank}" for rank in range(self.size)]
-        self._store.set(sent[self.rank], pickle.dumps(value))
-        self._wait(sent, meanwhile)
-        values = list(map(pickle.loads, self._store.multi_get(sent)))
-        self._store.set(read[self.rank], "")
-        if self.rank == 0:  # the store may live in this process
-            self._wait(read, meanwhile)
-        return values
-
-    def _wait(self, keys: list[str], meanwhile: Callable[[], Any]) -> None:
+    def _wait(self, keys: list[str]) -> None:
         """For each rank's key, as long as that rank lives."""
         for rank, key in enumerate(keys):
-            pulse, heard, pause = 0, time.monotonic(), 0.001
+            beats, heard, pause = 0, time.monotonic(), 0.001
             while not self._store.check([key]):
-                if (latest := self._store.add(f"pulse/{rank}", 0)) != pulse:
-                    pulse, heard = latest, time.monotonic()
+                if (latest := self._store.add(f"heartbeat/{rank}", 0)) != beats:
+                    beats, heard = latest, time.monotonic()
                 silence = time.monotonic() - heard
-                if silence > (_SILENT_SECONDS if pulse else _ABSENT_SECONDS):
+                if silence > (_SILENT_SECONDS if beats else _ABSENT_SECONDS):
                     raise RuntimeError(
-                        f"Rank {rank} has given no sign of life for {silence:.0f} s. Every rank "
-                        "must call map_in_batches. If it was killed, start the job again."
+                        f"Rank {rank} has sent no heartbeat for {silence:.0f} s. Every rank must "
+                        "call map_in_batches. If it was killed, start the job again."
                     )
-                meanwhile()
+                self.while_waiting()
                 time.sleep(pause)
                 pause = min(2 * pause, 0.1)
 
@@ -98,8 +103,8 @@ def _launchers_store() -> tuple[Any, int, int]:
 
 
 @contextmanager
-def assembled() -> Iterator[Crew]:
-    if job.in_process_group():
+def job_ranks() -> Iterator[StoreRanks]:
+    if in_process_group():
         group: Any = dist.group.WORLD
         store, rank, size = group.get_group_store(), dist.get_rank(), dist.get_world_size()
         if job.data_parallel_size() != size:
@@ -110,25 +115,25 @@ def assembled() -> Iterator[Crew]:
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
         store, rank, size = _launchers_store()
     else:
-        yield Crew()
+        yield StoreRanks()
         return
     # The store keeps the keys of earlier calls, and of workers that torchrun has restarted.
     prefix = f"hf_samplers/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     store = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/calls/{rank}', 1)}", store)
-    over = threading.Event()
+    finished = threading.Event()
 
-    def pulse() -> None:
+    def heartbeat() -> None:
         with suppress(dist.DistError):  # the main thread finds that out too
-            store.add(f"pulse/{rank}", 1)
-            while not over.wait(_PULSE_SECONDS):
-                store.add(f"pulse/{rank}", 1)
+            store.add(f"heartbeat/{rank}", 1)
+            while not finished.wait(_HEARTBEAT_SECONDS):
+                store.add(f"heartbeat/{rank}", 1)
 
-    thread = threading.Thread(target=pulse, daemon=True)
+    thread = threading.Thread(target=heartbeat, daemon=True)
     thread.start()
     try:
-        yield Crew(store, rank, size)
+        yield StoreRanks(store, rank, size)
     finally:
-        over.set()
+        finished.set()
         thread.join()
 
 
