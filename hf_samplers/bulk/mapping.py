@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,10 @@ from tqdm.auto import tqdm
 
 from ..base.validation import check_choice, check_int
 from ..data.collating import Collator, CollatorPadding
+from ..lengths.units import LENGTH
 from ..planning.settings import MAX_ROWS, Settings
 from . import outputs
-from .batches import BatchSource
+from .batches import BatchSource, CollatedRows
 from .cache import Cache, CacheState, PartWriter, locked_folder
 from .collating import TolerantCollator, default_collator
 from .ranks import StoreRanks, job_ranks, own_device
@@ -80,20 +82,10 @@ def map_in_batches(
         def prepare() -> tuple[MeasuredData | None, outputs.Declared | None, int]:
             check_int("num_workers", num_workers, least=0)
             part_rows = min(math.ceil(check_int("save_rows", save_rows) / ranks.size), MAX_ROWS)
-            most = (
-                MAX_ROWS if max_batch_size is None else check_int("max_batch_size", max_batch_size)
-            )
-            padding = CollatorPadding.of(collate_fn)
-            settings = Settings(
-                "token_budget",
-                max_tokens,
-                max_batch_size=min(most, part_rows),  # a killed batch is lost whole
-                num_replicas=ranks.size,
-                oversize=check_choice("oversize", oversize, ("error", "alone")),
-                cost="sum" if padding.flattens else "padded",
-            )
+            settings = _settings(max_tokens, max_batch_size, oversize, collate_fn)
+            rows = min(settings.most_rows, part_rows)  # a killed batch is lost whole
+            settings = replace(settings, max_batch_size=rows, num_replicas=ranks.size)
             declared = outputs.as_declared(per_token)
-            settings = padding.fitted(settings, in_tokens=True)
             return MeasuredData.of(dataset, length_columns, settings), declared, part_rows
 
         data, declared, part_rows = ranks.run(prepare)
@@ -113,7 +105,7 @@ def map_in_batches(
             cache = Cache(folder, len(dataset))
             state = ranks.run_on_first(lambda: cache.claim(content, declared))
             if not state.finished:
-                default = partial(default_collator, may_be_raw=data.columns in ([], ["length"]))
+                default = partial(default_collator, may_be_raw=data.columns in ([], [LENGTH]))
                 source = BatchSource(data, TolerantCollator(collate_fn or default, ranks.rank == 0))
                 batches = partial(source.batches, rank=ranks.rank, workers=num_workers)
                 target = own_device() if device is None else device
@@ -121,11 +113,23 @@ def map_in_batches(
             return Dataset.from_file(str(cache.result))
 
 
+def _settings(max_tokens: float, most: int | None, oversize: str, collate: Any) -> Settings:
+    padding = CollatorPadding.of(collate)
+    settings = Settings(
+        "token_budget",
+        max_tokens,
+        max_batch_size=most,
+        oversize=check_choice("oversize", oversize, ("error", "alone")),
+        cost="sum" if padding.flattens else "padded",
+    )
+    return padding.fitted(settings, in_tokens=True)
+
+
 def _complete(
     ranks: StoreRanks,
     cache: Cache,
     state: CacheState,
-    batches: Callable[[Any], Iterable[Any]],
+    batches: Callable[[Any], Iterable[CollatedRows]],
     function: Callable[[Any], Any],
     device: Any,
     part_rows: int,

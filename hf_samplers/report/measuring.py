@@ -88,7 +88,8 @@ def _stored_tokens(data: Any, numbers: list[int]) -> list[list[int]]:
     data, sequences = _only(data, ["input_ids", MASK]), []
     for row in map(data.__getitem__, numbers):
         tokens = row["input_ids"]
-        if not len(tokens) or np.ndim(tokens[0]):  # as in a multiple choice
+        # Beside a length column they may be missing, or nested as in a multiple choice.
+        if isinstance(tokens, str | None) or not len(tokens) or np.ndim(tokens[0]):
             continue
         sequences.append(list(map(int, compress(tokens, row[MASK]) if MASK in row else tokens)))
     return sequences

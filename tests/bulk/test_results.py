@@ -326,6 +326,7 @@ def test_a_long_row_is_refused_or_runs_alone():
         ({"collate_fn": padder(padding="max_length", max_length=99)}, "makes 99 tokens of row"),
         ({"per_token": ["double"]}, "the outputs are"),
         ({"per_token": "sum"}, "doesn't have the width"),
+        ({"max_batch_size": 0}, "max_batch_size must be at least 1"),
         ({"save_rows": 0}, "save_rows must be at least 1"),
         ({"oversize": "drop"}, "oversize must be one of"),
     ],

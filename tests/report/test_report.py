@@ -191,12 +191,18 @@ def test_bad_input_is_one_line_and_a_failure(name, content, options, message, tm
     assert message in err
 
 
-def test_the_module_runs_and_draws(tmp_path):
+def test_it_draws_whatever_the_columns_are_called(tmp_path, capsys):
     path = write(tmp_path / "a.csv", table("$\\nope$", "{n}"))
-    command = [sys.executable, "-m", "hf_samplers", "report", path, "--plot", tmp_path / "a.png"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "speed-up (estimate)" in result.stdout
+    assert main(["report", str(path), "--plot", str(tmp_path / "a.png")]) == 0
+    assert "speed-up (estimate)" in capsys.readouterr().out
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_module_runs_in_a_new_process(tmp_path):
+    path = write(tmp_path / "a.csv", FILES["commas.csv"])
+    command = [sys.executable, "-m", "hf_samplers", "report", path, *SETTINGS, "--json"]
+    assert json.loads(subprocess.check_output(command)) == EXPECTED
 
 
 def test_a_batch_size_gives_budgets_for_the_same_steps_and_the_same_peak():
