@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from hf_samplers import map_in_batches
 from hf_samplers.bulk import cache, ranks
 
-from ..ranks import errors_on_ranks, on_ranks
+from ..ranks import errors_on_ranks, in_new_processes, on_ranks
 from .jobs import Noting, expected, sums, table
 
 
@@ -39,6 +39,7 @@ def test_ranks_share_the_rows_evenly(start, tmp_path):
     assert max(map(sum, costs)) <= 1.15 * min(map(sum, costs))
 
 
+@in_new_processes
 def be_slow(folder):
     dist.init_process_group("gloo")
     dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=0.2))
@@ -98,6 +99,7 @@ def test_ranks_that_differ_are_refused(how, message, tmp_path):
     assert all(message in error for error in errors_on_ranks(2, fail, how, tmp_path))
 
 
+@in_new_processes
 def be_killed(moment, folder):
     """The last rank dies with half of a file written."""
     ranks._HEARTBEAT_SECONDS, ranks._SILENT_SECONDS = 0.05, 1.5

@@ -16,7 +16,7 @@ from hf_samplers import SortishBatchSampler, TokenBudgetBatchSampler, prepare_lo
 
 from .. import models as m
 from ..planning.test_promises import flat
-from ..ranks import errors_on_ranks, on_ranks
+from ..ranks import errors_on_ranks, in_new_processes, on_ranks
 
 
 def _plain(lengths, budget, options):
@@ -307,6 +307,7 @@ def test_a_sampler_with_a_rank_trusts_the_process_group_over_an_older_state():
     assert sorted(flat(on_ranks(2, _beside_a_partial_state))) == list(range(70))
 
 
+@in_new_processes
 def _with_deepspeed():
     os.environ["DS_ACCELERATOR"] = "cpu"
     accelerator = Accelerator(cpu=True)

@@ -13,7 +13,7 @@ from transformers.distributed import DistributedConfig
 from hf_samplers import SortishTrainer
 
 from .. import models as m
-from ..ranks import on_ranks
+from ..ranks import in_new_processes, on_ranks
 from .test_resume import ALL, DATA, SGD
 
 
@@ -84,6 +84,7 @@ def test_fsdp2_on_cpu_ranks_equals_one_big_batch(first, tmp_path):
         assert loss == pytest.approx(expected, rel=1e-6)
 
 
+@in_new_processes
 def _one_step_on_gpus(folder, options):
     os.environ.pop("ACCELERATE_TORCH_DEVICE")
     if "parallelism_config" in options:
@@ -98,6 +99,7 @@ ZERO = {"zero_optimization": {"stage": 2}, "zero_allow_untested_optimizer": True
 )
 
 
+@in_new_processes
 def _zero_on_cpus(folder):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed.ops
