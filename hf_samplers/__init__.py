@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .base.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from .bulk import map_in_batches
     from .compat.distributed import (
@@ -12,8 +14,8 @@ if TYPE_CHECKING:
         RepeatAugSampler,
     )
     from .compat.funasr import funasr_dataloader_kwargs
+    from .compat.index import RandomSampler, SequentialSampler
     from .compat.loaders import CheckpointDataLoader, get_data_loader
-    from .compat.resumable import RandomSampler, SequentialSampler
     from .data.prepare import prepare_loader
     from .data.samplers import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
     from .data.streaming.stream import TokenBudgetStream
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
         SortishTrainingArguments,
     )
     from .trainer.trainers import SortishSeq2SeqTrainer, SortishTrainer, SortishTrainerMixin
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BalancedBatchSampler",
@@ -75,8 +75,8 @@ _MODULES = {
     "OrderedDistributedSampler": ".compat.distributed",
     "RepeatAugSampler": ".compat.distributed",
     "funasr_dataloader_kwargs": ".compat.funasr",
-    "RandomSampler": ".compat.resumable",
-    "SequentialSampler": ".compat.resumable",
+    "RandomSampler": ".compat.index",
+    "SequentialSampler": ".compat.index",
     "TokenBudgetStream": ".data.streaming.stream",
     "loss_weights": ".loss.weights",
     "SortishArgumentsMixin": ".trainer.arguments",

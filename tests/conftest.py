@@ -1,4 +1,5 @@
 import atexit
+import multiprocessing
 import os
 import shutil
 import tempfile
@@ -35,6 +36,15 @@ def fresh_accelerate():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def no_workers_left():
+    """A later test's garbage collection would wait five seconds for each of a failed loader's."""
+    yield
+    for process in multiprocessing.active_children():
+        if process.daemon:
+            process.terminate()
 
 
 def pytest_collection_finish():

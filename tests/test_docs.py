@@ -2,13 +2,14 @@
 
 import ast
 import dataclasses
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
 import hf_samplers
-from hf_samplers.data import keywords
+from hf_samplers.data import samplers
 from hf_samplers.report.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -36,7 +37,10 @@ def test_the_option_reference_matches_the_code():
     )
     fields = dataclasses.fields(hf_samplers.SortishArgumentsMixin)
     assert documented == {field.name: repr(field.default) for field in fields}
-    assert [name for name in keywords.NAMES if f"`{name}`" not in TEXT["options.md"]] == []
+    named = inspect.getfullargspec(samplers.PlannedBatchSampler.__init__).kwonlyargs
+    for name in (*named, *samplers._KEYWORDS):
+        assert f"`{name}`" in TEXT["options.md"]
+        assert f"    {name} (" in hf_samplers.TokenBudgetBatchSampler.__doc__
 
 
 def test_every_public_name_and_flag_is_in_the_manual(capsys):

@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,7 +21,10 @@ def in_process_group() -> bool:
 
 @cache
 def _host_group(world: Any) -> Any:
-    return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")
+    if "gloo" in dist.get_backend(world):
+        return world
+    # Don't give up before the job's own group would, whose timeout the user may have raised.
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
 
 @dataclass(frozen=True)

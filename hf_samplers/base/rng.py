@@ -1,4 +1,4 @@
-"""Borrow the global generators and hand them back untouched."""
+"""Use the global random generators without changing what the code around draws."""
 
 import random
 from collections.abc import Iterator
@@ -26,7 +26,11 @@ class GlobalGenerators:
         if device is not None and device.type != "cpu":
             on_device = torch.get_device_module(device).get_rng_state(device)
         return cls(
-            random.getstate(), np.random.get_state(), torch.get_rng_state(), device, on_device
+            random.getstate(),
+            np.random.get_state(legacy=False),
+            torch.get_rng_state(),
+            device,
+            on_device,
         )
 
     def restore(self) -> None:
@@ -37,17 +41,21 @@ class GlobalGenerators:
             torch.get_device_module(self.device).set_rng_state(self.on_device, self.device)
 
 
+def seed_generators(seed: int, device: torch.device | None = None) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
 @contextmanager
 def fork_rng(seed: int | None = None, device: torch.device | None = None) -> Iterator[None]:
     """Whatever the block draws, the code around it never notices. `seed` fixes what it draws."""
     before = GlobalGenerators.capture(device)
     try:
         if seed is not None:
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            if before.on_device is not None:
-                torch.get_device_module(device).manual_seed(seed)
+            seed_generators(seed, device)
         yield
     finally:
         before.restore()

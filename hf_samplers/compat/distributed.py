@@ -18,8 +18,7 @@ from ..planning.buckets import shuffle_within
 from ..planning.plan import checksum
 from ..planning.settings import Settings
 from ..planning.table import CostTable
-from .index import IndexSampler
-from .resumable import RandomSampler
+from .index import IndexSampler, RandomSampler
 
 
 class _Sharded(IndexSampler):
@@ -206,7 +205,9 @@ class DistributedSortishSampler(_Sharded):
         settings = Settings("sortish", batch_size=batch_size, shuffle=shuffle)
         self._table = CostTable(read_lengths(getattr(dataset, "src_lens", dataset)), settings)
         super().__init__(len(self._table), num_replicas, rank, seed)
-        self.dataset, self.batch_size, self.shuffle = dataset, settings.most_rows, settings.shuffle
+        self.dataset = dataset
+        self.batch_size = settings.most_rows
+        self.shuffle = settings.shuffle
         self.add_extra_examples = check_bool("add_extra_examples", add_extra_examples)
         if not add_extra_examples:
             self.total_size = len(self._table)
@@ -219,12 +220,11 @@ class DistributedSortishSampler(_Sharded):
         rows = np.resize(rows, self.total_size)
         if not self.shuffle:
             return rows[np.argsort(-costs[rows], kind="stable")][self.rank :: self.num_replicas]
-        rows = shuffle_within(*self._table.classes.sort(rows), rng)
+        rows = shuffle_within(*self._table.buckets.sort(rows), rng)
         # Neighbours go to different ranks, in an order drawn anew for each group of them.
         groups = np.arange(len(rows)) // self.num_replicas
-        mine = rows[np.lexsort((rng.random_sample(len(rows)), groups))][
-            self.rank :: self.num_replicas
-        ]
+        rows = rows[np.lexsort((rng.random_sample(len(rows)), groups))]
+        mine = rows[self.rank :: self.num_replicas]
         if len(mine):
             longest = int(np.argmax(costs[mine]))
             mine[[0, longest]] = mine[[longest, 0]]

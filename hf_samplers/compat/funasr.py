@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.ranks import Ranks
 from ..base.validation import check_choice, check_int, check_positive
 from ..data import job
 from ..data.samplers import PlannedBatchSampler
@@ -103,7 +104,7 @@ class _OwnDataSampler(PlannedBatchSampler):
             steps = planner.steps
         except ValueError:
             steps = 0  # so that every rank raises, and none waits
-        all_steps, all_rows = zip(*job.from_all_ranks((steps, planner.draw.count)), strict=True)
+        all_steps, all_rows = zip(*Ranks.world().gather((steps, planner.draw.count)), strict=True)
         agreed = min(all_steps) if planner.settings.drop_last else max(all_steps)
         self._short = min(all_rows) < agreed * planner.settings.batches_per_step
         if agreed == 0:

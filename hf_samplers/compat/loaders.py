@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..base.ranks import Ranks
 from ..base.rng import draw_seed
 from ..base.validation import check_int
 from ..data import job
 from ..planning import seeds
 from ..planning.state import make_state, read_state
 from .distributed import DistributedProxySampler
-from .resumable import RandomSampler, SequentialSampler
+from .index import RandomSampler, SequentialSampler
 
 
 class CheckpointDataLoader(DataLoader[Any]):
@@ -143,7 +144,7 @@ def get_data_loader(
         replacement, drop_last = False, drop_last is not _DEFAULT and drop_last
     seed = draw_seed(generator) if seed is None else seed
     if distributed:
-        seed = job.from_all_ranks(seed)[0]
+        seed = Ranks.world().gather(seed)[0]
     draws = _Draws(_sampler_class(data_sampler), dset, count, replacement)
     return DataLoader(
         dset,
@@ -197,6 +198,6 @@ class _Draws:
 
 class _NewOrderEachPass(DistributedProxySampler):
     def __iter__(self) -> Iterator[int]:
-        if self._yielded and not self._resumed:
+        if self.cursor.position.yielded and not self.cursor.is_loaded:
             self.set_epoch(self.epoch + 1)
         return super().__iter__()

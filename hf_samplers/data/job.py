@@ -36,7 +36,7 @@ def data_parallel_size() -> int:
         parallelism = _accelerate_state("AcceleratorState").get("parallelism_config")
         processes: int = _accelerate_state("PartialState")["num_processes"]
         return processes // processes_per_replica(parallelism)
-    # Before the process group exists, the launcher's word is all there is.
+    # Before the process group exists, only the launcher's environment tells.
     return dist.get_world_size() if in_process_group() else int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -60,17 +60,9 @@ def size_and_rank(num_replicas: int | None, rank: int | None) -> tuple[int, int]
     return size, check_rank(rank, size)
 
 
-def from_all_ranks(value: Any) -> list[Any]:
-    if not in_process_group():
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
 @dataclass(frozen=True)
 class Placement:
-    """A sampler's place in the job. What the user left unset is None."""
+    """A sampler's rank, and the sizes of its job. What the user left unset is None."""
 
     num_replicas: int | None
     rank: int | None

@@ -118,7 +118,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
         return self.settings.stock_batches and not self.settings.shuffle
 
     def balance(self, by: str | None) -> None:
-        """Share the stock steps' rows out by this cost, if the lengths are known. None: don't."""
+        """Balance the stock steps over the ranks by this cost, if the lengths are known."""
 
     def steps_until(self, epochs: float) -> int:
         """From the present position until that many epochs are done."""
@@ -176,6 +176,7 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
         )
 
     def catch_up(self) -> None:
+        """Do what `load_state` had to leave for later."""
         while self.on_next_pass:
             self.on_next_pass.pop()()
 
@@ -187,7 +188,8 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
 
     def __iter__(self) -> Any:
         self.catch_up()
-        start, self._received = self.cursor.rewind(moves_on=True), []
+        self._received = []
+        start = self.cursor.rewind(moves_on=True)
         self.cursor.move(start, start)
         if start.begun:
             # accumulate() counts batches too, and its saved count may be of other settings.
@@ -195,10 +197,11 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
         self.begin()
         try:
             for step in self.steps(start):
-                if flaw := self.shapes.broken_budget(step, self.settings):
-                    raise ValueError(flaw)
+                if error := self.shapes.broken_budget(step, self.settings):
+                    raise ValueError(error)
                 for index, batch in enumerate(step.batches):
-                    self.current, self.end_of_dataloader = (step, index), batch.after.finished
+                    self.current = (step, index)
+                    self.end_of_dataloader = batch.after.finished
                     self.cursor.move(start, batch.after)  # type: ignore[arg-type]
                     if self.remembers_rows:
                         self._received.append((batch.ids, len(batch.lengths)))

@@ -77,10 +77,10 @@ def _accumulation(accelerator: Accelerator) -> int:
 
 def _build(world: World, dataset: Any, sampler: Any, kwargs: dict[str, Any]) -> StepLoader[Any]:
     placement = world.placement(_accumulation(world.accelerator))
-    layout = CollatorPadding.of(kwargs.get("collate_fn"))
+    padding = CollatorPadding.of(kwargs.get("collate_fn"))
     if isinstance(sampler, PlannedBatchSampler) and not is_stream(dataset):
         in_tokens = sampler.planner.table.lengths.dtype.kind == "i"
-        sampler.bind(placement, layout.fitted(sampler.planner.settings, in_tokens))
+        sampler.bind(placement, padding.fitted(sampler.planner.settings, in_tokens))
         len(sampler)  # raises now if no step can be planned
         return TableLoader(world, dataset, sampler, **kwargs)
     if sampler is None and is_stream(dataset) and not isinstance(dataset, TokenBudgetStream):
@@ -95,7 +95,7 @@ def _build(world: World, dataset: Any, sampler: Any, kwargs: dict[str, Any]) -> 
             "A table needs one of our batch samplers, as in prepare_loader(accelerator, dataset, "
             "TokenBudgetBatchSampler(dataset, max_tokens)). A stream needs none."
         )
-    stream.bind(placement, layout.fitted(stream.settings, in_tokens=True))
+    stream.bind(placement, padding.fitted(stream.settings, in_tokens=True))
     return StreamLoader(world, stream, **kwargs)
 
 

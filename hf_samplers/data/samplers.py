@@ -1,10 +1,11 @@
 """Batch samplers: a position in a plan, behind torch's sampler interface."""
 
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.data import Sampler
@@ -20,9 +21,46 @@ from ..planning.position import Position, restore
 from ..planning.sampling.draw import check_weights
 from ..planning.settings import Settings
 from ..planning.table import CostTable, UnknownLengths
-from . import job, keywords
+from . import job
 from .sources import read_sources
 
+T = TypeVar("T", bound=type)
+
+# The settings that a caller may give as keywords. The sampler's class or a loader sets the others.
+_NOT_KEYWORDS = {"strategy", "max_tokens", "batch_size", "agreed_steps", "stock_tail", "planner"}
+_KEYWORDS = {field.name for field in fields(Settings)} - _NOT_KEYWORDS
+_SHARED_ARGS = """
+    num_replicas (`int`, *optional*): Data-parallel ranks. Unset: the job's, at first use.
+    rank (`int`, *optional*): Yield this rank's batches. Unset: those of all ranks in turn.
+    accumulation_steps (`int`, *optional*, defaults to 1): Batches per rank in a step.
+    seed (`int`, *optional*, defaults to 0): The same on all ranks.
+    shuffle (`bool`, *optional*, defaults to `True`): Whether the order is random.
+    drop_last (`bool`, *optional*, defaults to `False`): Leave out rows that don't fill a step.
+    max_batch_size (`int`, *optional*): The most rows in a batch.
+    length_scales (`Sequence[float]`, *optional*): For each column, a factor to the budget's unit.
+    length_tolerance (`float`, *optional*, defaults to 0.01): Lengths within this fraction count
+        as equal.
+    sort_window (`int`, *optional*): Regroup only within this many rows; 1 sorts nothing.
+    max_row_length (`float`, *optional*): A longer row is oversize, as is one over the budget.
+    oversize (`str`, *optional*, defaults to `"error"`): Or `"drop"` such rows, or run them
+        `"alone"`.
+    pad_to_multiple_of (`int`, *optional*, defaults to 1): What the collator rounds widths up to.
+    cost (`str` or `Sequence[str]`, *optional*, defaults to `"padded"`): A batch costs rows ×
+        longest row, or the `"sum"` of its lengths. One value for all length columns, or one each.
+    quadratic_length (`float`, *optional*): With q, a length L costs L + L²/q, for attention.
+    weights (`Sequence[float]`, *optional*): Draw rows in proportion to these.
+    num_samples (`int`, *optional*): Rows that an epoch draws. Unset: as many as there are.
+    replacement (`bool`, *optional*): Whether a row can be drawn twice. Unset: with weights, or
+        when `num_samples` exceeds the rows.
+    repeats (`float`, *optional*, defaults to 1): Copies of each drawn row, in different steps.
+    mixture_column (`str` or `Sequence`, *optional*): Each row's source, for a mixture: the name of
+        a column of the data set, or one label for each row.
+    mixture_shares (`dict`, *optional*): Each source's relative share of an epoch's tokens.
+    mixture_temperature (`float`, *optional*): With T, a source's share is in proportion to its
+        tokens to the power 1/T.
+    allow_fillers (`bool`, *optional*, defaults to `False`): Repeat a short row for a rank that
+        has none, instead of raising.
+"""
 _USE_PREPARE_LOADER = (
     "A loader from accelerator.prepare fetches ahead of the loop and sets the epoch itself, so "
     "this sampler can't save or restore its position. Use "
@@ -56,7 +94,7 @@ class PlannedBatchSampler(Sampler[list[int]]):
     ) -> None:
         self._placement = job.Placement(num_replicas, rank, accumulation_steps)
         self._allow_fillers = check_bool("allow_fillers", allow_fillers)
-        settings = self._placement.applied_to(keywords.applied(settings, options))
+        settings = self._placement.applied_to(_with_keywords(settings, options))
         if mixture_column is not None and not settings.mixes:
             raise ValueError("mixture_column needs mixture_shares or mixture_temperature.")
         sources = None if mixture_column is None else read_sources(lengths, mixture_column)
@@ -90,7 +128,7 @@ class PlannedBatchSampler(Sampler[list[int]]):
                 self.cursor.load(restore(planner, self._loaded, self._stride))
 
     def bind(self, placement: job.Placement, settings: Settings) -> None:
-        """Take the job's layout and the collator's settings from a loader that marks fillers."""
+        """Take the job's ranks and the collator's settings from a loader that marks fillers."""
         self._placement.check(placement)
         self._placement = replace(self._placement, rank=placement.rank)
         self._allow_fillers = self._knows_ranks = True
@@ -228,6 +266,20 @@ class PlannedBatchSampler(Sampler[list[int]]):
         self.set_epoch(epoch)
 
 
+def _with_keywords(settings: Settings, options: dict[str, Any]) -> Settings:
+    if unknown := [name for name in options if name not in _KEYWORDS]:
+        raise TypeError(f"The sampler got an unexpected keyword argument {unknown[0]!r}.")
+    if options.get("pad_to_multiple_of", 1) is None:  # as collators spell it
+        options = {**options, "pad_to_multiple_of": 1}
+    return replace(settings, **options)
+
+
+def _with_shared_args(sampler: T) -> T:
+    """Add the shared keywords to the `Args` at the end of a sampler's docstring."""
+    sampler.__doc__ = inspect.cleandoc(sampler.__doc__ or "") + _SHARED_ARGS
+    return sampler
+
+
 def _check_has_lengths(table: CostTable, settings: Settings) -> None:
     needs = {
         f"The {settings.strategy} strategy": not settings.stock_batches,
@@ -249,7 +301,7 @@ def _narrow(lengths: np.ndarray) -> np.ndarray:
     )
 
 
-@keywords.documented
+@_with_shared_args
 class TokenBudgetBatchSampler(PlannedBatchSampler):
     """Batches of as many rows as fit in a budget, with all lengths mixed in every step.
 
@@ -267,7 +319,7 @@ class TokenBudgetBatchSampler(PlannedBatchSampler):
         super().__init__(lengths, settings, **options)
 
 
-@keywords.documented
+@_with_shared_args
 class SortishBatchSampler(PlannedBatchSampler):
     """Batches of up to `batch_size` rows of like length; exactly that many under `drop_last`.
 
@@ -285,7 +337,7 @@ class SortishBatchSampler(PlannedBatchSampler):
         super().__init__(lengths, settings, **options)
 
 
-@keywords.documented
+@_with_shared_args
 class BalancedBatchSampler(PlannedBatchSampler):
     """The stock Trainer's random steps, each split so that the slowest rank finishes early.
 

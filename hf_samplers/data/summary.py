@@ -25,7 +25,7 @@ class Summary:
     warning: str | None = None
 
 
-def describe_layout(settings: Settings) -> str:
+def describe_ranks(settings: Settings) -> str:
     return f"ranks × accumulation: {settings.num_replicas} × {settings.accumulation_steps}"
 
 
@@ -50,11 +50,13 @@ def summarise(planner: Planner, plan: Plan) -> Summary:
 
 
 def _of_batches(planner: Planner, plan: Plan) -> Summary:
-    table, settings, per_step = planner.table, planner.settings, planner.settings.batches_per_step
+    table = planner.table
+    settings = planner.settings
+    per_step = planner.settings.batches_per_step
     rows_per_step = planner.draw.copies / planner.steps
     steps = (
         f"{planner.steps:,} steps per epoch, {rows_per_step:,.1f} rows per step "
-        f"({describe_layout(settings)})"
+        f"({describe_ranks(settings)})"
     )
     if settings.stock_batches:
         return Summary(f"The stock Trainer's batches: {steps}.")
@@ -62,9 +64,9 @@ def _of_batches(planner: Planner, plan: Plan) -> Summary:
     ours = Usage.of(sample, table.lengths, settings)
     batch_size = settings.batch_size or max(1, round(rows_per_step / per_step))
     shuffled = seeds.generator(settings.seed, seeds.PILOT).permutation(sample.rows)
-    padded = replace(settings, cost="padded") if settings.stock_tail else settings
+    padded = replace(settings, cost="padded") if settings.stock_steps else settings
     random = Usage.of(random_batches(shuffled, batch_size, per_step), table.lengths, padded)
-    name = "The stock Trainer's steps, dealt evenly" if settings.stock_tail else settings.strategy
+    name = "The stock Trainer's steps, balanced" if settings.stock_steps else settings.strategy
     line = (
         f"{name}: {steps}. "
         f"Useful share {ours.useful_share:.1%} (random batching: {random.useful_share:.1%}), "

@@ -2,15 +2,19 @@
 
 import copy
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
+from ..base.digest import digest
 from ..base.rng import fork_rng
 from ..batch import select_rows
 from ..loss.sample import SAMPLE_ROWS, Sample, scratch_copy
@@ -20,7 +24,6 @@ from ..planning.planner import Planner
 from ..planning.position import Position, position_after_stock
 from ..planning.settings import Settings
 from .collating import Collator, on_global_generators
-from .digest import content_digest
 from .loader import StepLoader
 from .samplers import PlannedBatchSampler
 from .shaping import Shaper, allow_compiling
@@ -28,9 +31,12 @@ from .step import Batch, Step
 from .summary import Summary, summarise
 from .world import World
 
+_COMPARED_ROWS = 8  # between the ranks
+_PLAIN_DATA = (Number, str, bytes, np.ndarray, torch.Tensor)
+
 
 @dataclass(frozen=True)
-class _Ticket:
+class _BatchRequest:
     rows: list[int]
     real: int  # how many of them are due; the others only fill the batch
     seed: int | None  # None leaves the global generators to the collator
@@ -39,7 +45,7 @@ class _Ticket:
 
 
 @dataclass
-class _Tickets:
+class _BatchRequests:
     """A rank's batches from `start` on. Persistent workers keep their sampler, so that changes."""
 
     start: Position
@@ -47,8 +53,10 @@ class _Tickets:
     seeded: bool
     least_rows: int = 1
 
-    def __iter__(self) -> Iterator[_Ticket]:
-        start, settings, table = self.start, self.start.planner.settings, self.start.planner.table
+    def __iter__(self) -> Iterator[_BatchRequest]:
+        start = self.start
+        settings = self.start.planner.settings
+        table = self.start.planner.table
         for index in range(start.done + self.rank, len(start.plan), settings.num_replicas):
             rows = start.plan.batch(index).tolist()
             filled = rows + [table.filler] * (self.least_rows - len(rows))
@@ -62,7 +70,8 @@ class _Tickets:
             seed = seeds.derive(settings.seed, seeds.COLLATE, *path) if self.seeded else None
             is_empty = not settings.stock_batches and not table.lengths[filled, 0].any()
             widths = start.planner.width_of(filled) if settings.max_shapes else None
-            yield _Ticket(filled, len(rows), seed, [table.filler] * is_empty, widths)
+            guide = [table.filler] if is_empty else []
+            yield _BatchRequest(filled, len(rows), seed, guide, widths)
 
 
 def fetch_rows(dataset: Any, rows: list[int]) -> list[Any]:
@@ -75,6 +84,19 @@ def dry_run_batch(dataset: Any, rows: list[int], collate: Collator) -> Any:
     return Sample(fetch_rows(dataset, rows), collate).collated(range(len(rows)))
 
 
+def _content_digest(dataset: Any) -> int | None:
+    """Of the numbers and the text in a few rows. None if the rows are random."""
+    numbers = np.unique(np.linspace(0, len(dataset) - 1, _COMPARED_ROWS).astype(int)).tolist()
+    digests, dataset = set(), scratch_copy(dataset)
+    for seed in (0, 1):
+        with fork_rng(seed):
+            rows = [dataset[number] for number in numbers]
+        leaves = tree_leaves([dict(row) if isinstance(row, Mapping) else row for row in rows])
+        # Other objects may pickle differently in each process.
+        digests.add(digest([leaf for leaf in leaves if isinstance(leaf, _PLAIN_DATA)]))
+    return digests.pop() if len(digests) == 1 else None
+
+
 @dataclass(frozen=True)
 class _Fetcher:
     """Fetches and collates under the batch's own seed, in whichever process that happens."""
@@ -83,14 +105,14 @@ class _Fetcher:
     collate: Collator
     shaper: Shaper | None
 
-    def __getitem__(self, ticket: _Ticket) -> tuple[Any, _Ticket]:
-        with nullcontext() if ticket.seed is None else fork_rng(ticket.seed):
-            inputs = self.collate(fetch_rows(self.dataset, ticket.guide + ticket.rows))
-        if ticket.guide and isinstance(inputs, Mapping):
-            inputs = select_rows(inputs, range(1, len(ticket.rows) + 1))
-        if self.shaper is not None and ticket.widths is not None:
-            inputs = self.shaper.widened(inputs, ticket.widths)
-        return inputs, ticket
+    def __getitem__(self, request: _BatchRequest) -> tuple[Any, _BatchRequest]:
+        with nullcontext() if request.seed is None else fork_rng(request.seed):
+            inputs = self.collate(fetch_rows(self.dataset, request.guide + request.rows))
+        if request.guide and isinstance(inputs, Mapping):
+            inputs = select_rows(inputs, range(1, len(request.rows) + 1))
+        if self.shaper is not None and request.widths is not None:
+            inputs = self.shaper.widened(inputs, request.widths)
+        return inputs, request
 
     def __getattr__(self, name: str) -> Any:
         # A worker_init_fn finds this object where it expects the data set.
@@ -116,10 +138,11 @@ class TableLoader(StepLoader[Position]):
     ) -> None:
         super().__init__(world, dataset, batch_sampler=sampler, **kwargs)
         self._check_size()
-        self.own_data, self._columns = sampler.own_data, list(columns)
+        self.own_data = sampler.own_data
+        self._columns, self._as_stock = list(columns), as_stock
         # A worker's generators are in no checkpoint, so there each batch gets a seed.
-        self._as_stock, seeded = as_stock, not as_stock or self.num_workers > 0
-        self._tickets = _Tickets(self.position, self.batch_sampler.rank or 0, seeded)
+        seeded = not as_stock or self.num_workers > 0
+        self._requests = _BatchRequests(self.position, self.batch_sampler.rank or 0, seeded)
         collate = on_global_generators(self.collate_fn) if seeded else self.collate_fn
         if self.settings.stock_batches:
             # Code written for the stock loader reads these.
@@ -128,7 +151,7 @@ class TableLoader(StepLoader[Position]):
             self.total_batch_size = size * world.size
         self._inner = self._inner_loader(
             _Fetcher(self.dataset, collate, self._shaper(collate)),
-            sampler=self._tickets,
+            sampler=self._requests,
             num_workers=self.num_workers,
             persistent_workers=self.persistent_workers,
         )
@@ -163,20 +186,27 @@ class TableLoader(StepLoader[Position]):
             self.remainder = len(self.dataset) % (self.settings.most_rows * self.world.size)
 
     def steps(self, start: Position) -> Iterator[Step]:
-        self._tickets.start = position = start
-        self._tickets.least_rows = self.settings.most_rows if self.even_batches else 1
+        self._requests.start = position = start
+        self._requests.least_rows = self.settings.most_rows if self.even_batches else 1
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(start.epoch)
             self._check_size()
         if self._as_stock and not start.begun:
             torch.empty((), dtype=torch.int64).random_()  # as a DataLoader does for its workers
         size, fetched = self.settings.accumulation_steps, iter(self._inner)
+        if self.persistent_workers:
+            # Keep the queues until the loader is gone. If the garbage collector closes them first,
+            # the workers never hear that they may stop, and each is waited for in vain.
+            queues = getattr(fetched, "_index_queues", None)
+            weakref.finalize(self, lambda kept_until_now: None, queues)
         while not position.finished:
             batches = []
-            for inputs, ticket in islice(fetched, size - position.taken % size):
-                position, rows = position.after(self.settings.num_replicas), np.array(ticket.rows)
+            for inputs, request in islice(fetched, size - position.taken % size):
+                position = position.after(self.settings.num_replicas)
+                rows = np.array(request.rows)
                 lengths = self.planner.table.lengths[rows]
-                batches.append(Batch(inputs, rows[: ticket.real], lengths, position, ticket.widths))
+                ids = rows[: request.real]
+                batches.append(Batch(inputs, ids, lengths, position, request.widths))
             yield Step(tuple(batches), self._columns)
 
     def _check_size(self) -> None:
@@ -214,7 +244,7 @@ class TableLoader(StepLoader[Position]):
             "the lengths' fingerprint": self.planner.fingerprint,
         }
         if self.world.size > 1:
-            data["the rows' content"] = content_digest(self.dataset)
+            data["the rows' content"] = _content_digest(self.dataset)
         return {**data, **asdict(self.settings), **steps}
 
     def summary(self) -> Summary:

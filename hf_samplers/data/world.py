@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DistributedType, gather_object
+from accelerate.utils import DistributedType
 from torch.utils._pytree import tree_map_only
 
-from ..base.ranks import Failure, raise_from_any
+from ..base.ranks import Ranks
 from .job import Placement, processes_per_replica
 
 T = TypeVar("T")
@@ -26,8 +27,8 @@ class _Packed:
     shape: torch.Size
     dtype: torch.dtype
 
-    def unpack(self, line: torch.Tensor) -> torch.Tensor:
-        return line[self.start : self.end].clone().view(self.dtype).view(self.shape)
+    def unpack(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer[self.start : self.end].clone().view(self.dtype).view(self.shape)
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,14 @@ class World:
     def placement(self, accumulation_steps: int) -> Placement:
         return Placement(self.size, self.rank, accumulation_steps)
 
+    @property
+    def processes(self) -> Ranks:
+        """All processes, those that share a batch included."""
+        return Ranks.world() if self.accelerator.num_processes > 1 else Ranks()
+
     def gather(self, value: T) -> list[T]:
         """Each data-parallel rank's value."""
-        values: list[T] = gather_object([value])
-        return values[:: self.members]
+        return self.processes.gather(value)[:: self.members]
 
     def gather_tensors(self, nest: T) -> list[T]:
         """Like `gather`, but tensors of any shape travel as bytes, and arrive on the CPU."""
@@ -68,35 +73,26 @@ class World:
             return _Packed(start, start + len(pieces[-1]), tensor.shape, tensor.dtype)
 
         packed = tree_map_only(torch.Tensor, pack, nest)
-        sizes, nests = zip(*gather_object([(sum(map(len, pieces)), packed)]), strict=True)
+        sizes, nests = zip(*self.processes.gather((sum(map(len, pieces)), packed)), strict=True)
         pieces.append(torch.zeros(max(1, *sizes) - sum(map(len, pieces)), dtype=torch.uint8))
-        line = torch.cat([piece.to(device) for piece in pieces])
-        lines = self.accelerator.gather(line[None]).cpu()
+        buffer = torch.cat([piece.to(device) for piece in pieces])
+        buffers = self.accelerator.gather(buffer[None]).cpu()
         return [
-            tree_map_only(_Packed, lambda own, line=line: own.unpack(line), nest)  # type: ignore[misc]
-            for nest, line in zip(nests[:: self.members], lines[:: self.members], strict=True)
+            tree_map_only(_Packed, partial(_Packed.unpack, buffer=buffers[rank]), nests[rank])
+            for rank in range(0, len(nests), self.members)
         ]
 
     def gather_numbers(self, *numbers: float) -> np.ndarray:
-        """One line of numbers per data-parallel rank."""
-        if self.accelerator.num_processes == 1:
-            return np.array([numbers], np.float64)
-        ours = torch.tensor([numbers], dtype=torch.float64, device=self.accelerator.device)
-        lines: np.ndarray = self.accelerator.gather(ours).cpu().numpy()
-        return lines[:: self.members]
+        """A row of numbers from each data-parallel rank. It doesn't wait for the device."""
+        return self.processes.gather_numbers(*numbers)[:: self.members]
 
     def agree(self, build: Callable[[], T], facts: Callable[[T], dict[str, Any]]) -> T:
         """Build something on every process. If one fails, or their facts differ, all raise."""
-        if self.accelerator.num_processes == 1:
-            return build()
-        try:
-            result = build()
-            report: Any = facts(result)
-        except Exception as error:
-            gather_object([Failure.of(error)])
-            raise
-        reports = gather_object([report])
-        raise_from_any(reports)
+        processes = self.processes
+        result = processes.run(build)
+        if processes.size == 1:
+            return result
+        reports = processes.gather(processes.run(partial(facts, result)))
         for rank, other in enumerate(reports):
             keys = [key for key in reports[0] if other.get(key) != reports[0][key]]
             if keys:
@@ -139,8 +135,8 @@ def unsupported_reason(accelerator: Accelerator) -> str | None:
     parallelism = accelerator.parallelism_config
     if parallelism is not None and getattr(parallelism, "sp_size", 1) > 1:
         return (
-            f"DeepSpeed's sequence parallelism (sp_size={parallelism.sp_size}) deals batches anew "
-            "among its ranks. Set sp_size=1, and use context parallelism for long rows."
+            f"DeepSpeed's sequence parallelism (sp_size={parallelism.sp_size}) shares batches out "
+            "anew among its ranks. Set sp_size=1, and use context parallelism for long rows."
         )
     if accelerator.distributed_type in (DistributedType.XLA, DistributedType.MEGATRON_LM):
         return (

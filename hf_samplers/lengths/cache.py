@@ -11,6 +11,7 @@ import numpy as np
 from datasets.fingerprint import Hasher
 from filelock import FileLock
 
+from ..base.files import publish, temporary_beside
 from ..base.log import logger
 from .rows import Shapes
 
@@ -30,16 +31,19 @@ class Entry:
     def write(self, shapes: Shapes) -> None:
         if self.path is None:
             return
-        partial = self.path.with_suffix(".partial.npz")  # the lock makes it ours alone
+        temporary = temporary_beside(self.path)
         try:
-            np.savez(partial, *shapes.values())
-            partial.replace(self.path)
+            with temporary.open("wb") as file:
+                np.savez(file, *shapes.values())
+            publish(temporary, self.path)
         except OSError as error:
+            with suppress(OSError):
+                temporary.unlink()
             logger.warning("The lengths are not cached: %s", error)
 
 
 @contextmanager
-def entry(key: str | None, names: list[str]) -> Iterator[Entry]:
+def locked_entry(key: str | None, names: list[str]) -> Iterator[Entry]:
     """Held by one process at a time, so that one measures while the others wait to read."""
     path = None
     with ExitStack() as held:

@@ -1,7 +1,6 @@
 """Rows made on the fly: fetched under fixed seeds, in several processes, and only once."""
 
 import os
-import random
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from ..base.log import logger
+from ..base.rng import fork_rng, seed_generators
 from .columns import ColumnChoice
 from .rows import RowReader, Shapes, as_lengths, joined, read_shapes
 
@@ -28,22 +28,12 @@ def fetch(source: Any, read: RowReader, rows: Iterable[int], draw: int = 0) -> S
     """Each row has a seed of its own, so it doesn't matter which process fetches it, or when."""
 
     def seeded(row: int) -> Any:
-        seed = (row + draw * len(source)) % 2**32
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if devices:
-            torch.cuda.manual_seed(seed)
+        seed_generators((row + draw * len(source)) % 2**32, device)
         return source[row]
 
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-    try:
-        with torch.random.fork_rng(devices):
-            return read(map(seeded, map(int, rows)))
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    device = torch.device("cuda") if torch.cuda.is_initialized() else None
+    with fork_rng(device=device):
+        return read(map(seeded, map(int, rows)))
 
 
 def fetch_lengths(source: Any, names: list[str], rows: Any, draw: int = 0) -> list[np.ndarray]:
@@ -53,17 +43,17 @@ def fetch_lengths(source: Any, names: list[str], rows: Any, draw: int = 0) -> li
 def fetch_all(source: Any, read: RowReader) -> Shapes:
     """What `read` finds in every row, from the cache if that still holds."""
     if len(source) < _LEAST_CACHED:
-        return _Job(source, read, workers=0).measure(np.arange(len(source)))
-    from .fingerprint import fingerprint
+        return _Measurement(source, read, workers=0).measure(np.arange(len(source)))
+    from .fingerprint import fingerprint  # imports Datasets
 
     key = fingerprint((source, read))
     # What has no fingerprint may hold an open file, whose position the processes would share.
     if key is not None and (workers := _worker_count(len(source))):
         try:
-            return _Job(source, read, workers).cached(key)
+            return _Measurement(source, read, workers).cached(key)
         except Exception as error:  # a fault of the data's own comes again below
             logger.debug("Measuring in one process, since several failed: %s", error)
-    return _Job(source, read, workers=0).cached(key)
+    return _Measurement(source, read, workers=0).cached(key)
 
 
 def _worker_count(rows: int) -> int:
@@ -74,17 +64,17 @@ def _worker_count(rows: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class _Job:
+class _Measurement:
     source: Any
     read: RowReader
     workers: int
 
     def cached(self, key: str | None) -> Shapes:
-        from .cache import entry
+        from .cache import locked_entry  # imports Datasets
 
         spots = np.linspace(0, len(self.source) - 1, _SPOT_ROWS).astype(int)
         seen = self._spot_check(spots)
-        with entry(key, list(seen)) as stored:
+        with locked_entry(key, list(seen)) as stored:
             known = stored.read()
             if known is not None and _same(seen, _at(known, spots)):
                 return known

@@ -95,6 +95,10 @@ def _state(value: Any) -> Any:
         return [value.func]
     if inspect.ismethod(value):
         return value.__self__, value.__func__
+    return _data_state(value)
+
+
+def _data_state(value: Any) -> Any:
     if isinstance(value, datasets.Dataset):
         # Its own fingerprint has the Hasher's blind spot, and may be random.
         own = {name: part for name, part in vars(value).items() if name != "_fingerprint"}

@@ -45,8 +45,8 @@ def read_values(function: RowLength, rows: Iterable[Any]) -> Shapes:
 
 
 def joined(parts: list[Shapes]) -> Shapes:
-    layouts = {tuple((name, own.shape[1:]) for name, own in part.items()) for part in parts}
-    if len(layouts) > 1:
+    formats = {tuple((name, own.shape[1:]) for name, own in part.items()) for part in parts}
+    if len(formats) > 1:
         raise ValueError(
             "Rows differ in their length columns or in their number of axes. Give them one layout."
         )

@@ -11,7 +11,8 @@ import numpy as np
 from ..base.kinds import check_one_split, is_a, is_plain_table, is_stream
 from . import units
 from .checks import check_row_count, checked, warn_if_padded
-from .columns import MASK, Chooser, ColumnChoice
+from .columns import MASK, Chooser, ColumnChoice, MissingColumnError
+from .fetching import fetch_all, fetch_lengths
 from .rows import BARE, RowLength, as_lengths, read_shapes, read_values
 from .units import LENGTH, TOKENS
 
@@ -44,8 +45,6 @@ def read_lengths(
 
 
 def apply_function(dataset: Any, function: RowLength) -> np.ndarray:
-    from .fetching import fetch_all
-
     row_count(dataset)
     return checked(fetch_all(dataset, partial(read_values, function))[BARE])
 
@@ -103,30 +102,38 @@ def row_count(source: Any) -> int:
 def _measure(source: Any, choose: Chooser) -> tuple[Any, list[str]]:
     if hasattr(source, "get_source_len"):
         getters = [source.get_source_len]
-        getters += [source.get_target_len] if hasattr(source, "get_target_len") else []
+        if hasattr(source, "get_target_len"):
+            getters.append(source.get_target_len)
         return stack([np.array(list(map(get, range(len(source))))) for get in getters]), []
     if is_a(source, "datasets", "Dataset"):
         return _measure_table(source, choose)
-    if is_a(source, "datasets", "Column") and is_a(source.source, "datasets", "Dataset"):
-        return _measure_table(source.source, ColumnChoice(source.column_name))[0], []
-    if is_a(source, "pyarrow", "Array", "ChunkedArray"):
-        from .arrow import read_array
-
-        return read_array(source, "lengths"), []
     if is_a(source, "torch.utils.data", "Subset") and _is_tabular(source):
         lengths, names = _measure(source.dataset, choose)
         return lengths[np.asarray(source.indices)], names
     if is_a(source, "torch.utils.data", "ConcatDataset") and _is_tabular(source):
         parts = [_measure(part, choose) for part in source.datasets if len(part)]
         return np.concatenate([lengths for lengths, _ in parts]), parts[0][1]
+    if (lengths := _single_column(source)) is not None:
+        return lengths, []
+    return _measure_one_by_one(source, choose)
+
+
+def _single_column(source: Any) -> Any:
+    """The lengths, if `source` is one column or the lengths themselves. None if it holds rows."""
+    if is_a(source, "datasets", "Column") and is_a(source.source, "datasets", "Dataset"):
+        return _measure_table(source.source, ColumnChoice(source.column_name))[0]
+    if is_a(source, "pyarrow", "Array", "ChunkedArray"):
+        from .arrow import read_array
+
+        return read_array(source, "lengths")
     if is_a(source, "pandas", "DataFrame") and source.to_numpy().dtype == object:
         raise TypeError("Convert this DataFrame with datasets.Dataset.from_pandas first.")
     if is_a(source, "torch", "Tensor"):
         tensor = source.detach().cpu()
-        return (tensor.double() if tensor.is_floating_point() else tensor).numpy(), []
+        return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
     if hasattr(source, "__array__") or (isinstance(source, Sequence) and _is_numeric(source[0])):
-        return source, []
-    return _measure_one_by_one(source, choose)
+        return source
+    return None
 
 
 def _is_numeric(item: Any) -> bool:
@@ -150,8 +157,6 @@ def _tables(source: Any) -> list[Any]:
 
 
 def _measure_one_by_one(source: Any, choose: Chooser) -> tuple[np.ndarray, list[str]]:
-    from .fetching import fetch_all
-
     read = partial(read_shapes, units.AlsoTokens(choose))
     # A list's rows are there already, and are measured sooner than they are fingerprinted.
     shapes = read(source) if type(source) in (list, tuple) else fetch_all(source, read)
@@ -171,7 +176,7 @@ def _measure_table(dataset: Any, choose: Chooser) -> tuple[np.ndarray, list[str]
     transformed = not is_plain_table(dataset)
     try:
         names = choose(dataset.column_names)
-    except ValueError:  # the columns are not there
+    except MissingColumnError:
         if transformed:
             return _measure_one_by_one(dataset, choose)
         raise
@@ -191,8 +196,6 @@ def _measure_table(dataset: Any, choose: Chooser) -> tuple[np.ndarray, list[str]
 
 def _transform_changes(dataset: Any, names: list[str], columns: list[np.ndarray]) -> bool:
     """Try the transform on the longest and the shortest rows, where it would cut or pad."""
-    from .fetching import fetch_lengths
-
     rows = [int(pick(column)) for column in columns for pick in (np.argmax, np.argmin)]
     try:
         seen = fetch_lengths(dataset, names, rows)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .columns import Chooser
+from .columns import Chooser, MissingColumnError
+from .fetching import fetch_lengths
 
 LENGTH, TOKENS = "length", "input_ids"
 _SAMPLE_ROWS = 16  # on which the column is compared with a transform's tokens
@@ -20,7 +21,7 @@ def stands_for_tokens(choose: Chooser, present: Sequence[str]) -> bool:
     others = [name for name in present if name != LENGTH]
     try:
         return choose(present) == [LENGTH] and choose(others) == [TOKENS]
-    except ValueError:  # it was named
+    except MissingColumnError:  # it was named
         return False
 
 
@@ -40,8 +41,6 @@ def disagrees(lengths: np.ndarray, tokens: np.ndarray) -> bool:
 
 
 def _tokens(source: Any, rows: np.ndarray, draw: int = 0) -> np.ndarray:
-    from .fetching import fetch_lengths
-
     return fetch_lengths(source, [TOKENS], rows, draw)[0]
 
 
@@ -73,7 +72,11 @@ def bounds_random_rows(source: Any, lengths: np.ndarray) -> bool:
     if not (np.ptp(draws, axis=0) > 0).any():
         return False
     if disagrees(lengths[rows], draws.max(axis=0)):
-        raise _bounds_no_draws(lengths[rows], draws.max(axis=0))
+        raise ValueError(
+            f"{_problem(lengths[rows], draws.max(axis=0))} The input_ids are random, so they can't "
+            "be counted instead. Store the most tokens that each row can have in that column, or "
+            f"{_NAME_IT}"
+        )
     return True
 
 
@@ -98,13 +101,6 @@ def warn_of_saved_column() -> None:
         "that column instead of the input_ids. To count the input_ids, start the epoch afresh "
         "(ignore_data_skip=True in the training arguments).",
         stacklevel=2,
-    )
-
-
-def _bounds_no_draws(lengths: np.ndarray, tokens: np.ndarray) -> ValueError:
-    return ValueError(
-        f"{_problem(lengths, tokens)} The input_ids are random, so they can't be counted instead. "
-        f"Store the most tokens that each row can have in that column, or {_NAME_IT}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Length classes: groups of rows so alike that any one can take another's place."""
+"""Length buckets: groups of rows so alike that any one can take another's place."""
 
 import math
 from dataclasses import dataclass
@@ -11,25 +11,25 @@ _CHUNK = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
-class Classes:
-    """`ids[row]` is the row's class. Neighbouring classes are alike, and class 0 is the longest."""
+class Buckets:
+    """`ids[row]` is the row's bucket. Neighbours are alike, and bucket 0 is the longest."""
 
     ids: np.ndarray
-    tops: np.ndarray  # (classes, K): the largest width in each class and column
+    maxima: np.ndarray  # (buckets, K): the largest width in each bucket and column
 
     def sort(self, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Counting-sort `rows` (None: all of them) by class. Returns them and the class sizes."""
+        """Counting-sort `rows` (None: all of them) by bucket. Returns them and the bucket sizes."""
         ids = self.ids if rows is None else self.ids[rows]
         if ids.itemsize > 2:
             # NumPy's stable sort is quick only up to 16 bits. Distinct keys need no stable one.
             keys = np.sort(ids.astype(np.int64) << 32 | np.arange(len(ids)))
             places = (keys & 0xFFFFFFFF).astype(np.int32)
-            counts = np.bincount(keys >> 32, minlength=len(self.tops))
+            counts = np.bincount(keys >> 32, minlength=len(self.maxima))
             return places if rows is None else rows[places], counts
         # Chunks keep the sort in the processor's cache and its 64-bit temporaries small.
         starts = range(0, len(ids), _CHUNK)
-        tallies = [np.bincount(ids[at : at + _CHUNK], minlength=len(self.tops)) for at in starts]
-        counts = sum(tallies, np.zeros(len(self.tops), np.int64))
+        tallies = [np.bincount(ids[at : at + _CHUNK], minlength=len(self.maxima)) for at in starts]
+        counts = sum(tallies, np.zeros(len(self.maxima), np.int64))
         order = np.empty(len(ids), np.int32)
         free = np.cumsum(counts) - counts
         for at, tally in zip(starts, tallies, strict=True):
@@ -41,7 +41,7 @@ class Classes:
 
 
 def shuffle_within(order: np.ndarray, counts: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
-    """Shuffle each class's stretch of `order`."""
+    """Shuffle each bucket's stretch of `order`."""
     rows = order.copy()
     ends = np.cumsum(counts)
     for end, count in zip(ends[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True):
@@ -49,18 +49,18 @@ def shuffle_within(order: np.ndarray, counts: np.ndarray, rng: np.random.RandomS
     return rows
 
 
-def classify(widths: np.ndarray, tolerance: float, batches: float) -> Classes:
-    """Classes for widths of shape (N, K), of which about `batches` batches are cut at a time."""
+def to_buckets(widths: np.ndarray, tolerance: float, batches: float) -> Buckets:
+    """Buckets for widths of shape (N, K), of which about `batches` batches are cut at a time."""
     if widths.shape[1] == 1:
-        ids, tops = _geometric(widths[:, 0], tolerance)
-        return Classes(ids, tops[:, None])
+        ids, maxima = _geometric(widths[:, 0], tolerance)
+        return Buckets(ids, maxima[:, None])
     columns = np.ascontiguousarray(widths.T)
     ids = _cells(columns, tolerance, batches)
-    return Classes(ids, np.stack([_tops(ids, column) for column in columns], axis=1))
+    return Buckets(ids, np.stack([_maxima(ids, column) for column in columns], axis=1))
 
 
 def _geometric(values: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
-    """Classes `tolerance` wide, counted down from the longest value, and the top of each."""
+    """Buckets `tolerance` wide, counted down from the longest value, and the maximum of each."""
     exact = values.dtype.kind == "i" and values.max() < _SMALL
     if exact:
         keys, offset = values, 0
@@ -81,13 +81,13 @@ def _geometric(values: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.nda
     table = np.zeros(len(present), np.min_scalar_type(int(opens.sum()) - 1))
     table[used] = np.cumsum(opens) - 1
     ids = table[keys]
-    return ids, levels[opens] if exact else _tops(ids, values)
+    return ids, levels[opens] if exact else _maxima(ids, values)
 
 
-def _tops(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
-    tops = np.zeros(int(ids.max()) + 1, values.dtype)
-    np.maximum.at(tops, ids, values)
-    return tops.astype(np.float64)
+def _maxima(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+    maxima = np.zeros(int(ids.max()) + 1, values.dtype)
+    np.maximum.at(maxima, ids, values)
+    return maxima.astype(np.float64)
 
 
 def _cells(widths: np.ndarray, tolerance: float, batches: float) -> np.ndarray:
@@ -95,16 +95,16 @@ def _cells(widths: np.ndarray, tolerance: float, batches: float) -> np.ndarray:
     columns = [_geometric(column, tolerance) for column in widths]
     # With a row density f, strips of equal ∫√f pad least, and the padding grows with its square.
     roots = [
-        np.cumsum(np.sqrt(np.bincount(ids) * -np.diff(tops, append=tops[-1])))
-        for ids, tops in columns
+        np.cumsum(np.sqrt(np.bincount(ids) * -np.diff(maxima, append=maxima[-1])))
+        for ids, maxima in columns
     ]
     spreads = [root[-1] * root[-1] for root in roots]
     varying = [k for k in np.argsort(spreads, kind="stable").tolist() if spreads[k] > 0] or [0]
     strips = _strip_counts([spreads[k] for k in varying], batches)
     cell, cells = np.zeros(widths.shape[1], np.int64), 1
     for k, count in zip(varying, strips, strict=True):
-        ids, tops = columns[k]
-        size = len(tops) if k == varying[-1] else count
+        ids, maxima = columns[k]
+        size = len(maxima) if k == varying[-1] else count
         if k != varying[-1]:
             before = np.concatenate([[0], roots[k][:-1]])
             ids = np.minimum(before * count // roots[k][-1], count - 1).astype(np.int16).take(ids)

@@ -15,11 +15,10 @@ from . import seeds
 from .advice import format_arguments, sizes, with_fewer_rows
 from .balanced.plan import BalancedPlan
 from .budget.arrange import RowsToBatch
-from .conflicts import check_table
 from .plan import Batches, Plan, Shapes
 from .sampling.draw import Draw, copies_apart
 from .sampling.mixture import Sources, SourceShare
-from .settings import Settings
+from .settings import Settings, without_shapes
 from .shapes.rows import ShapedRows
 from .steps import StepsPlan, batch_count
 from .table import CostTable
@@ -51,20 +50,20 @@ class Planner:
         stock_order: Permutation,
         sources: Sources | None = None,
     ) -> None:
-        self.table, self.settings, self.weights = table, settings, weights
+        self.table = table
+        self.settings = settings
+        self.weights = weights
         self.draw = Draw(table, settings, weights, sources)
         self.sources, self._stock_order = sources, stock_order
-        check_table(table, settings, weights)
+        _check_table(table, settings, weights)
         self.rest_shapes: Shapes | None = None
 
     def under(self, settings: Settings) -> "Planner":
         """A planner for the same rows under other settings."""
         if settings == self.settings and settings.planner == self.settings.planner:
             return self
-        layout = ("num_replicas", "accumulation_steps", "agreed_steps")
-        same_prices = (
-            replace(self.settings, **{k: getattr(settings, k) for k in layout}) == settings
-        )
+        job = ("num_replicas", "accumulation_steps", "agreed_steps")
+        same_prices = replace(self.settings, **{k: getattr(settings, k) for k in job}) == settings
         table = self.table if same_prices else CostTable(self.table.source, settings)
         return Planner(table, settings, self.weights, self._stock_order, self.sources)
 
@@ -132,12 +131,10 @@ class Planner:
     @property
     def batches(self) -> int:
         """Batches in every epoch, over all ranks."""
-        whole = self.steps * self.settings.batches_per_step
-        return (
-            batch_count(self.draw.layer_sizes, self.settings)
-            if self.settings.keeps_order
-            else whole
-        )
+        steps = self.steps  # raises if there are none
+        if self.settings.keeps_order:
+            return batch_count(self.draw.layer_sizes, self.settings)
+        return steps * self.settings.batches_per_step
 
     @property
     def _sorts_alike(self) -> bool:
@@ -165,13 +162,13 @@ class Planner:
         ]
 
     def _steps_with_margin(self) -> int:
-        """Steps per layer, from trial epochs, where the number of batches varies by epoch."""
+        """Steps per layer, from sample epochs, where the number of batches varies by epoch."""
         settings = self.settings
         varies = settings.shuffle and (settings.max_tokens or len(self.table.alone))
-        trials = min(max(100_000 // self.draw.copies, 2), 24) if varies else 1
+        samples = min(max(100_000 // self.draw.copies, 2), 24) if varies else 1
         counts, steps = [], []
-        for trial in range(trials):
-            rng = self._rng(seeds.PILOT, trial) if varies else self._rng(seeds.DRAW, 0, 0)
+        for sample in range(samples):
+            rng = self._rng(seeds.PILOT, sample) if varies else self._rng(seeds.DRAW, 0, 0)
             for pool in self._pools(rng):
                 counts.append(pool.fewest)
                 steps.append(pool.whole_steps())
@@ -179,14 +176,12 @@ class Planner:
             return min(steps)
         if not varies:
             return max(steps)
-        margin = (max(counts) - min(counts)) // 2 + max(counts) // 500
         if self._sorts_alike:
             # An epoch that needs more steps than this sorts more widely, and then it fits.
             count = max(*counts, self._everything.fewest)
         else:
-            count = min(
-                max(counts) + margin + 1, math.ceil(self.draw.copies / self.draw.layer_count)
-            )
+            margin = (max(counts) - min(counts)) // 2 + max(counts) // 500 + 1
+            count = min(max(counts) + margin, math.ceil(self.draw.copies / self.draw.layer_count))
         return math.ceil(count / settings.batches_per_step)
 
     def _rng(self, purpose: int, epoch: int, *path: int) -> np.random.RandomState:
@@ -234,10 +229,8 @@ class Planner:
         left_out, per_step = pool.rows[kept.size :], self.settings.batches_per_step
         if self.settings.planner > 1 and not pool.whole_batches:
             cost = math.fsum(self.table.costs[left_out])
-            if (
-                max(cost / self.settings.budget, len(left_out) / self.settings.most_rows)
-                >= per_step
-            ):
+            batches = max(cost / self.settings.budget, len(left_out) / self.settings.most_rows)
+            if batches >= per_step:
                 # Leaving out rows freed batches too slowly, so leave out batches.
                 return pool.arrange(steps, rng)
         return replace(kept.arrange(steps, rng), left_out=left_out)
@@ -255,7 +248,7 @@ class Planner:
 
     @property
     def _undrawn(self) -> np.ndarray:
-        """Oversize rows that a resume under a higher limit would still owe."""
+        """Oversize rows that a resume under a higher limit would still have to run."""
         return self.table.dropped if self.draw.takes_all else self.table.dropped[:0]
 
     def random_steps(self, epoch: int) -> StepsPlan:
@@ -275,9 +268,8 @@ class Planner:
 
     def check_epochs(self, epochs: Iterable[int]) -> None:
         """Raise if a balanced step of these epochs can't be split within the limits."""
-        if self.settings.strategy == "balanced" and (
-            self.settings.max_tokens or len(self.table.alone)
-        ):
+        has_limits = self.settings.max_tokens or len(self.table.alone)
+        if self.settings.strategy == "balanced" and has_limits:
             epochs = list(epochs)
             self._check_fit(lambda planner: all(planner.random_steps(e).fits() for e in epochs))
 
@@ -315,3 +307,21 @@ class Planner:
             return self.in_order(layers, left_out)
         pools = [RowsToBatch(self.table, settings, layer, settings.sort_window) for layer in layers]
         return self._join([self._arrange(p, p.whole_steps(), rng) for p in pools], left_out)
+
+
+def _check_table(table: CostTable, settings: Settings, weights: np.ndarray | None) -> None:
+    """Raise for settings that can't hold for these rows."""
+    has_exact_rows = settings.strategy == "sortish" and settings.drop_last and settings.max_tokens
+    if has_exact_rows and table.widest * settings.most_rows > settings.budget:
+        raise ValueError(
+            f"With drop_last, sortish batches have exactly {settings.batch_size} rows, and "
+            f"that many long rows exceed the budget of {settings.budget:.15g}. "
+            "Lower the batch size, or choose token_budget."
+        )
+    if settings.max_shapes and weights is not None:
+        raise ValueError(without_shapes("weights"))
+    if settings.max_shapes and table.lengths.dtype.kind == "f":
+        raise ValueError(
+            "max_shapes needs whole lengths to pad to. Count samples or frames instead of "
+            "seconds, and set length_scales to keep the budget's unit."
+        )

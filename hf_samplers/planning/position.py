@@ -1,6 +1,7 @@
 """A position in an epoch, and how it is saved and found again under any settings."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -43,7 +44,7 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Position:
-    """Where a run over a table stands."""
+    """How far a run over a table has come."""
 
     within: Epoch
     done: int = 0  # batches of the plan, over all ranks
@@ -176,27 +177,36 @@ def follow(planner: Planner, epoch: int, segments: list[Segment], stride: int) -
             plan = plan_under(ours)
             if _is_same(plan, last, compare_split=last.settings == ours):
                 return position(plan, done)
-        _check_lengths(
-            planner, segment.settings.keeps_order and not segment.settings.mixes, segment
-        )
-        plan, per_step = plan_under(segment.settings), segment.settings.batches_per_step
-        finished = segment.batches >= len(plan)
-        in_mid_step = segment.batches % per_step > 0 and not finished
-        _check_lengths(planner, not in_mid_step or segment.settings.stock_batches, segment)
-        # At a step's end, the rows that are left don't depend on the split.
-        if not _is_same(plan, segment, compare_split=segment.settings == ours or in_mid_step):
-            raise ValueError(
-                "The plan rebuilt from this state differs from the one that ran. Resume with "
-                "the data, and the versions of hf_samplers and torch, that saved it (with lengths "
-                f"if it had them, and without if not), or {AFRESH}."
-            )
+        plan = _replayed(planner, segment, plan_under, is_ours=segment.settings == ours)
         if segment.batches:
+            finished = segment.batches >= len(plan)
             all_rows = all_rows or len(plan.rest(0))
             due = plan.rest(0)[:0] if finished else plan.rest(segment.batches)
             # A short last step counts as a step.
-            spare = -segment.batches % per_step if finished else 0
+            spare = -segment.batches % segment.settings.batches_per_step if finished else 0
             past.append(replace(segment, batches=segment.batches + spare))
     return position(plan_under(ours), 0)
+
+
+def _replayed(
+    planner: Planner, segment: Segment, plan_under: Callable[[Settings], Plan], is_ours: bool
+) -> Plan:
+    """The plan that `segment` ran. Raises if it can't be rebuilt."""
+    settings = segment.settings
+    if settings.mixes or not settings.keeps_order:
+        _require_lengths(planner, settings)
+    plan = plan_under(settings)
+    in_mid_step = segment.batches % settings.batches_per_step > 0 and segment.batches < len(plan)
+    if in_mid_step and not settings.stock_batches:
+        _require_lengths(planner, settings)
+    # At a step's end, the rows that are left don't depend on the split.
+    if not _is_same(plan, segment, compare_split=is_ours or in_mid_step):
+        raise ValueError(
+            "The plan rebuilt from this state differs from the one that ran. Resume with "
+            "the data, and the versions of hf_samplers and torch, that saved it (with lengths "
+            f"if it had them, and without if not), or {AFRESH}."
+        )
+    return plan
 
 
 def _is_same(plan: Plan, segment: Segment, compare_split: bool) -> bool:
@@ -210,14 +220,13 @@ def _carried_over(last: Segment, ours: Settings, stride: int) -> int | None:
     """How many batches of our own plan `last` stands for, if it took the same steps."""
     if last.settings == ours and last.batches % stride == 0:
         return last.batches
-    # The same steps can be dealt to other ranks, unless one of them is half done.
+    # The same steps can be assigned to other ranks, unless one of them is half done.
     steps, begun = divmod(last.batches, last.settings.batches_per_step)
     return steps * ours.batches_per_step if last.settings.same_steps(ours) and not begun else None
 
 
-def _check_lengths(planner: Planner, can_do_without: bool, segment: Segment) -> None:
-    if not (planner.table.has_lengths or can_do_without):
-        settings = segment.settings
+def _require_lengths(planner: Planner, settings: Settings) -> None:
+    if not planner.table.has_lengths:
         what = "a mixture" if settings.mixes else f"the {settings.strategy} strategy"
         raise ValueError(
             f"This state was saved under {what}, and the rows that it left can't be found without "

@@ -1,7 +1,8 @@
 """Every setting that shapes a plan, checked once."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from ..base.validation import (
     check_positive,
     check_shares,
 )
-from .conflicts import check_together
 
 STRATEGIES = ("token_budget", "sortish", "balanced", "random")
 MAX_ROWS = 2**31 - 1  # row numbers are 32-bit
@@ -66,12 +66,26 @@ class Settings:
     def __post_init__(self) -> None:
         for name, value in self._checked().items():
             object.__setattr__(self, name, value)
-        check_together(self)
+        _check_strategy(self)
+        if self.max_shapes:
+            _check_shapes(self)
+        if self.mixes:
+            _check_mixture(self)
+        if self.repeats < 1:
+            raise ValueError(
+                f"repeats must be at least 1, not {self.repeats}. "
+                "To train on part of the rows, set num_samples."
+            )
         if self.batches_per_step > MAX_BATCHES_PER_STEP:
             raise ValueError(
                 f"num_replicas × accumulation_steps is {self.batches_per_step:,}; "
                 f"the limit is {MAX_BATCHES_PER_STEP:,}. Lower the accumulation."
             )
+
+    @classmethod
+    def from_saved(cls, content: Mapping[str, Any]) -> "Settings":
+        """From a part of a state, which may hold other keys too."""
+        return cls(**{own.name: content[own.name] for own in fields(cls) if own.name in content})
 
     def _checked(self) -> dict[str, Any]:
         given = {name: value for name, value in vars(self).items() if value is not None}
@@ -157,7 +171,7 @@ class Settings:
     @property
     def tail_batches(self) -> int:
         """The last step of an epoch has a multiple of this many batches."""
-        by_rounds = self.strategy == "random" or (self.strategy == "balanced" and self.stock_tail)
+        by_rounds = self.keeps_order and self.stock_steps
         return self.num_replicas if by_rounds else self.batches_per_step
 
     @property
@@ -215,3 +229,66 @@ def _what_fills_steps(settings: Settings) -> list[Any]:
     if settings.oversize == "drop" and settings.max_tokens:
         names += ["pad_to_multiple_of", "quadratic_length"]
     return [(name, getattr(settings, name)) for name in names]
+
+
+def _check_strategy(settings: Settings) -> None:
+    if settings.strategy == "token_budget" and settings.max_tokens is None:
+        raise ValueError(
+            "The token_budget strategy needs a budget. Set max_tokens "
+            "(max_tokens_per_batch in the training arguments), or choose sortish."
+        )
+    if settings.strategy != "token_budget" and settings.batch_size is None:
+        raise ValueError(f"The {settings.strategy} strategy needs a batch_size.")
+    runs_alone = settings.oversize == "alone" and settings.max_row_length
+    if settings.stock_batches and (settings.max_tokens or runs_alone):
+        wish = "keep a budget" if settings.max_tokens else "run a long row alone"
+        raise ValueError(
+            f"The random strategy takes rows as they come, so it can't {wish}. "
+            "Choose token_budget or balanced."
+        )
+    if settings.max_batch_size and settings.max_batch_size < (settings.batch_size or 0):
+        raise ValueError(
+            f"max_batch_size={settings.max_batch_size} is below the batch size of "
+            f"{settings.batch_size}. Lower the batch size, or leave max_batch_size unset."
+        )
+
+
+def _check_mixture(settings: Settings) -> None:
+    if settings.mixture_shares and settings.mixture_temperature:
+        raise ValueError("Set mixture_shares or mixture_temperature, not both.")
+    if settings.replacement is not None or settings.repeats != 1:
+        raise ValueError(without_mixture("repeats" if settings.repeats != 1 else "replacement"))
+
+
+def without_mixture(name: str) -> str:
+    return (
+        f"A mixture decides how often each row is drawn, so it can't be combined with {name}. "
+        "Leave that out; num_samples sets the rows in an epoch."
+    )
+
+
+def _check_shapes(settings: Settings) -> None:
+    if settings.strategy != "token_budget":
+        raise ValueError(
+            f"max_shapes needs a budget to choose shapes within, not the {settings.strategy} "
+            "strategy. Choose token_budget, or bound the shapes with pad_to_multiple_of."
+        )
+    conflicts = {
+        'a cost of "sum"': settings.cost != "padded",
+        "sort_window": settings.sort_window,
+        "num_samples": settings.num_samples,
+        "replacement": settings.replacement,
+        "repeats": settings.repeats != 1,
+        "a mixture": settings.mixes,
+    }
+    for name, is_set in conflicts.items():
+        if is_set:
+            raise ValueError(without_shapes(name))
+
+
+def without_shapes(name: str) -> str:
+    return (
+        f"max_shapes can't be combined with {name}: it sorts all the rows of the data set into "
+        "padded shapes that every epoch fills exactly. Leave one of them out; "
+        "pad_to_multiple_of also bounds the widths."
+    )

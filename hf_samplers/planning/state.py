@@ -1,4 +1,4 @@
-"""The envelope of every saved state: a kind, a format version and a seal."""
+"""The envelope of every saved state: a kind, a format version and a checksum (`seal`)."""
 
 import hashlib
 import json

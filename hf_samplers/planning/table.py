@@ -8,7 +8,7 @@ import numpy as np
 
 from ..base.validation import check_int
 from . import cost
-from .buckets import Classes, classify
+from .buckets import Buckets, to_buckets
 from .settings import MAX_ROWS, Settings
 
 
@@ -84,14 +84,14 @@ class CostTable:
         return int(self.kept[np.argmin(np.where(empty, np.inf, costs))])
 
     @cached_property
-    def classes(self) -> Classes:
+    def buckets(self) -> Buckets:
         settings, widths = self.settings, self.widths
         if settings.cost == "sum":
             widths = self.costs[:, None]
         elif settings.costs_differ:  # only padding is saved by putting like rows together
             widths, _ = cost.by_kind(widths, settings.cost)
         if len(self.oversize):
-            # These never share a batch, so they must not raise a class's top.
+            # These never share a batch, so they must not raise a bucket's maximum.
             widths = widths.copy()
             widths[self.oversize] = widths.min(axis=0)
         batches = 1.0
@@ -99,7 +99,7 @@ class CostTable:
             rows = min(len(self), settings.sort_window or len(self))
             mean = np.cumsum(cost.total(widths))[-1] / len(self)
             batches = rows * max(mean / settings.budget, 1 / settings.most_rows)
-        return classify(widths, settings.length_tolerance, batches)
+        return to_buckets(widths, settings.length_tolerance, batches)
 
 
 def _without_zeros(widths: np.ndarray, settings: Settings) -> np.ndarray:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .. import __version__
+from ..base.version import __version__
 
 
 class _Parser(argparse.ArgumentParser):

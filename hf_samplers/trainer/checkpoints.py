@@ -1,7 +1,7 @@
 """Which checkpoint folders are complete, and what one of them holds.
 
 Trainer writes `trainer_state.json` last, and we make it wait until every rank has written its
-own files. So a folder is whole when that file is, and no file listed before it has been cut since.
+own files. So a folder is complete when that file is, and no file listed before it has been cut.
 """
 
 import os
@@ -11,17 +11,17 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..base.files import STATE_FILE, read_json, write_json
 from ..base.kinds import is_stream
+from ..base.ranks import Ranks
 from ..planning.position import AFRESH
 from ..planning.settings import Settings
 from ..planning.state import read_state
@@ -37,7 +37,7 @@ _WEIGHTS = re.compile(r"model.*\.(safetensors|bin|distcp|pt)$")
 
 @contextmanager
 def written_anew(folder: Path, writes: bool, accelerator: Any) -> Iterator[None]:
-    """A checkpoint that is saved again may be the only one, so it stands aside until then."""
+    """A checkpoint that is saved again may be the only one, so it is moved aside meanwhile."""
     aside = folder.with_name(folder.name + _ASIDE)
     accelerator.wait_for_everyone()
     if writes and (folder / TRAINER_STATE_NAME).exists():
@@ -70,8 +70,7 @@ def _content(path: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) else None
 
 
-def flaw(folder: Path) -> str | None:
-    """Why the checkpoint is incomplete, if it is."""
+def why_incomplete(folder: Path) -> str | None:
     if (folder / _SENTINEL).exists():
         return f"it holds {_SENTINEL}"
     if _content(folder / TRAINER_STATE_NAME) is None:
@@ -105,28 +104,35 @@ def _is_cut(path: Path) -> bool:
         return True
 
 
+def _candidates(asked: str | bool | Path, output_dir: str) -> dict[int, Path]:
+    """This rank's checkpoints by step. One that was moved aside replaces an incomplete one."""
+    if asked is not True:
+        return {0: Path(str(asked))} if Path(str(asked)).is_dir() else {}
+    found: dict[int, Path] = {}
+    for path in sorted(Path(output_dir).glob("checkpoint-*")):
+        match = re.fullmatch(rf"checkpoint-(\d+)({re.escape(_ASIDE)})?", path.name)
+        if match and (int(match[1]) not in found or why_incomplete(found[int(match[1])])):
+            found[int(match[1])] = path
+    return found
+
+
 def choose(asked: str | bool | Path | None, output_dir: str) -> Path | None:
-    """The checkpoint asked for, or for True the last one that every rank finds whole."""
+    """The checkpoint asked for, or for True the last one that every rank finds complete."""
     if not asked:
         return None
-    if asked is True:
-        found: dict[int, Path] = {}
-        for path in sorted(Path(output_dir).glob("checkpoint-*")):
-            match = re.fullmatch(rf"checkpoint-(\d+)({re.escape(_ASIDE)})?", path.name)
-            if match and (int(match[1]) not in found or flaw(found[int(match[1])])):
-                found[int(match[1])] = path
-    else:
-        found = {0: Path(str(asked))} if Path(str(asked)).is_dir() else {}
-    reports = gather_object([{step: (path, flaw(path)) for step, path in found.items()}])
+    found = _candidates(asked, output_dir)
+    reports = Ranks.world().gather(
+        {step: (own, why_incomplete(own)) for step, own in found.items()}
+    )
     passed_over: list[str] = []
     for step in sorted(set().union(*reports), reverse=True):
         path = next(report[step][0] for report in reports if step in report)
-        flaws = [report[step][1] if step in report else "a rank lacks it" for report in reports]
-        if not any(flaws):
+        reasons = [report[step][1] if step in report else "a rank lacks it" for report in reports]
+        if not any(reasons):
             if passed_over:
                 warnings.warn(f"{'; '.join(passed_over)}. Resuming from {path}.", stacklevel=3)
             return found[step]
-        passed_over.append(f"{path} is incomplete ({next(filter(None, flaws))})")
+        passed_over.append(f"{path} is incomplete ({next(filter(None, reasons))})")
     if passed_over:
         raise ValueError(
             f"{'; '.join(passed_over)}. Resume from an earlier checkpoint, or from the beginning."
@@ -179,8 +185,7 @@ class SavedRun:
             return []
         content = read_state(str(self.position.get("kind")), self.position)
         parts = [part["settings"] for part in content.get("segments", [])] or [content["layout"]]
-        names = {entry.name for entry in fields(Settings)}
-        return [Settings(**{k: v for k, v in part.items() if k in names}) for part in parts]
+        return list(map(Settings.from_saved, parts))
 
     def needs_stock_loader(self, dataset: Any) -> bool:
         """Only its own loader knows where the stock Trainer stood in a stream."""

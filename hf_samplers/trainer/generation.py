@@ -50,6 +50,13 @@ class Generation:
             targets = np.maximum(widths[:, is_target].sum(axis=1), self.new_tokens * self.beams)
             return np.stack([sources, targets], axis=1), GENERATING
 
-        plain = {"length_scales": None, "pad_to_multiple_of": 1, "max_row_length": None}
-        plain |= {"max_shapes": None}  # generating has a new shape for each token anyway
-        return replace(reader, combine=combine), replace(settings, cost="padded", **plain)  # type: ignore[arg-type]
+        # The lengths are rounded and scaled already, and each new token makes a new shape anyway.
+        plain = replace(
+            settings,
+            cost="padded",
+            length_scales=None,
+            pad_to_multiple_of=1,
+            max_row_length=None,
+            max_shapes=None,
+        )
+        return replace(reader, combine=combine), plain

@@ -31,7 +31,7 @@ from ..planning.table import UnknownLengths
 from .checkpoints import SavedRun
 from .fields import option
 from .generation import GENERATING, Generation
-from .measuring import KnownLengths, length_reader_for, lines_per_row, without_stored_padding
+from .measuring import KnownLengths, batch_rows_per_row, length_reader_for, without_stored_padding
 from .options import (
     asks_for_lengths,
     evaluation_settings,
@@ -42,6 +42,14 @@ from .options import (
 
 # (data set, collator, purpose) → both, without the columns that the model doesn't take.
 ColumnRemover = Callable[[Any, Any, str], tuple[Any, Any]]
+_WORKER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "persistent_workers",
+    "prefetch_factor",
+    "multiprocessing_context",
+    "in_order",
+)
 
 
 def world_of(trainer: Any) -> World:
@@ -121,7 +129,9 @@ class LoaderFactory:
         self, dataset: Any, settings: Settings, training: bool, generation: Generation | None = None
     ) -> StepLoader[Any]:
         check_one_split(dataset)
-        trainer, args, world = self._trainer, self.args, world_of(self._trainer)
+        trainer = self._trainer
+        args = self.args
+        world = world_of(self._trainer)
         as_stock = training and settings.stock_batches
         collator = (
             trainer.data_collator if as_stock else on_global_generators(trainer.data_collator)
@@ -131,38 +141,20 @@ class LoaderFactory:
             in_tokens = getattr(trainer.model, "main_input_name", "input_ids") == "input_ids"
             rounded = CollatorPadding.of(collator).fitted(settings, in_tokens)
             reader, settings = generation.priced(reader, rounded)
-        purpose = "training" if training else "evaluation"
-        workers = {
-            "num_workers": args.dataloader_num_workers,
-            "pin_memory": args.dataloader_pin_memory,
-            "persistent_workers": args.dataloader_persistent_workers,
-            "prefetch_factor": args.dataloader_prefetch_factor,
-            "multiprocessing_context": args.dataloader_multiprocessing_context,
-            "in_order": args.dataloader_in_order,
-        }
+        workers = {name: getattr(args, f"dataloader_{name}") for name in _WORKER_OPTIONS}
         placement = world.placement(settings.accumulation_steps)
+        purpose = "training" if training else "evaluation"
         if is_stream(dataset):
             stream = self._stream(dataset, settings, reader, training)
-            is_own = stream is dataset or not settings.stock_batches
-            stream.bind(placement, stream.settings if is_own else _read_by_step(stream.settings))
-            # With one reader per rank, the rows' numbers are their places in the stream.
-            workers["num_workers"] = min(args.dataloader_num_workers, np.inf if training else 1)
+            by_step = stream is not dataset and settings.stock_batches
+            stream.bind(placement, _read_by_step(stream.settings) if by_step else stream.settings)
+            if not training:
+                # With one reader per rank, the rows' numbers are their places in the stream.
+                workers["num_workers"] = min(args.dataloader_num_workers, 1)
             _, collator = self._remove_columns(stream, collator, purpose)
             return StreamLoader(world, stream, collate_fn=collator, **workers)
-        lengths, columns = self._measure(dataset, reader, settings, training)
-        column = option(args, "mixture_column") if training else None
-        sources = read_sources(dataset, column) if column else None
-        weights = self._weights(dataset) if training else None
-        if training and columns == [TOKENS]:
-            lengths, columns = self._as_saved(dataset, lengths, weights, sources)
-        if not isinstance(lengths, UnknownLengths):
-            settings = self._fitted(settings, dataset, lengths, columns, training)
-        if training:
-            sampler = PlannedBatchSampler(
-                lengths, settings, weights=weights, mixture_column=sources
-            )
-        else:
-            sampler = _evaluation_sampler(lengths, settings)
+        make_sampler = self._training_sampler if training else self._evaluation_sampler
+        sampler, columns = make_sampler(dataset, settings, reader)
         sampler.bind(placement, sampler.planner.settings)
         dataset, collator = self._remove_columns(dataset, collator, purpose)
         loader = TableLoader(
@@ -171,10 +163,44 @@ class LoaderFactory:
         loader.even_batches = not training and settings.stock_batches and world.size > 1
         return loader
 
+    def _training_sampler(
+        self, dataset: Any, settings: Settings, reader: LengthReader
+    ) -> tuple[PlannedBatchSampler, list[str]]:
+        """The sampler, and the columns that its lengths came from."""
+        lengths, columns = self._measure(dataset, reader, settings, training=True)
+        column = option(self.args, "mixture_column")
+        sources = read_sources(dataset, column) if column else None
+        weights = self._weights(dataset)
+        if columns == [TOKENS]:
+            lengths, columns = self._as_saved(dataset, lengths, weights, sources)
+        settings = self._fitted(settings, dataset, lengths, columns, training=True)
+        sampler = PlannedBatchSampler(lengths, settings, weights=weights, mixture_column=sources)
+        return sampler, columns
+
+    def _evaluation_sampler(
+        self, dataset: Any, settings: Settings, reader: LengthReader
+    ) -> tuple[PlannedBatchSampler, list[str]]:
+        lengths, columns = self._measure(dataset, reader, settings, training=False)
+        settings = self._fitted(settings, dataset, lengths, columns, training=False)
+        if settings.stock_batches:
+            return PlannedBatchSampler(lengths, settings), columns
+        # A remainder and the rows that run alone may need shapes that the training rows don't.
+        shapes = settings.max_shapes and max(settings.max_shapes, 3)
+        sampler = PlannedBatchSampler(
+            lengths, replace(settings, oversize="alone", max_shapes=shapes)
+        )
+        table = sampler.planner.table
+        if len(table.oversize) and settings.oversize == "error":
+            raise ValueError(
+                f"In the evaluation set, {table.describe_oversize()}. Raise "
+                'eval_max_tokens_per_batch or max_row_length, truncate, or set oversize="alone".'
+            )
+        return sampler, columns
+
     def _measure(
         self, dataset: Any, reader: LengthReader, settings: Settings, training: bool
     ) -> tuple[Any, list[str]]:
-        """The stock batches need no lengths, but dealing them out to several ranks does."""
+        """The stock batches need no lengths, but balancing them over several ranks does."""
         # What generating costs depends on each call's keywords.
         generates = not training and getattr(self.args, "predict_with_generate", False)
         trainer, keep = self._trainer, self._is_held(dataset) and not generates
@@ -184,8 +210,8 @@ class LoaderFactory:
         if training and (to_replay or asks_for_lengths(self.args)):
             lengths, columns = self._lengths.of(dataset, reader, keep)
             return (lengths if to_replay else without_stored_padding(dataset, lengths)), columns
-        deals = training and world_of(trainer).size > 1 and strategy_of(self.args) is None
-        return self._lengths.if_known(dataset, reader, keep, at_any_price=deals)
+        balances = training and world_of(trainer).size > 1 and strategy_of(self.args) is None
+        return self._lengths.if_known(dataset, reader, keep, may_fetch=balances)
 
     def _as_saved(
         self, dataset: Any, tokens: np.ndarray, weights: np.ndarray | None, sources: Sources | None
@@ -242,40 +268,27 @@ class LoaderFactory:
         self, settings: Settings, dataset: Any, lengths: Any, columns: list[str], training: bool
     ) -> Settings:
         """Allow for what the collator does to the batch's size."""
+        if isinstance(lengths, UnknownLengths):
+            return settings
         if settings.stock_batches:
             return settings.as_stock_steps(None)
         if columns == GENERATING:
             return settings
-        layout = CollatorPadding.of(self._trainer.data_collator)
-        if layout.flattens and option(self.args, "batch_cost") is None:
+        padding = CollatorPadding.of(self._trainer.data_collator)
+        if padding.flattens and option(self.args, "batch_cost") is None:
             settings = replace(settings, cost="sum")
-        if settings.cost == "sum" and not layout.flattens:
+        if settings.cost == "sum" and not padding.flattens:
             if training:
                 return settings  # the model skips the padding, so rounding it up adds nothing
             settings = replace(settings, cost="padded")  # as an evaluation's logits are
         in_tokens = lengths.dtype.kind == "i" and not any("duration" in name for name in columns)
-        return layout.fitted(settings, in_tokens, lines_per_row(dataset, columns, layout))
+        return padding.fitted(settings, in_tokens, batch_rows_per_row(dataset, columns, padding))
 
 
 def _read_by_step(settings: Settings) -> Settings:
     """The stock Trainer reads no further ahead, and a source may react to the training."""
     rows = settings.most_rows * settings.accumulation_steps
     return replace(settings, strategy="random", sort_window=rows)
-
-
-def _evaluation_sampler(lengths: Any, settings: Settings) -> PlannedBatchSampler:
-    if settings.stock_batches:
-        return PlannedBatchSampler(lengths, settings)
-    # A remainder and the rows that run alone may need shapes that the training rows don't.
-    shapes = settings.max_shapes and max(settings.max_shapes, 3)
-    sampler = PlannedBatchSampler(lengths, replace(settings, oversize="alone", max_shapes=shapes))
-    table = sampler.planner.table
-    if len(table.oversize) and settings.oversize == "error":
-        raise ValueError(
-            f"In the evaluation set, {table.describe_oversize()}. Raise "
-            'eval_max_tokens_per_batch or max_row_length, truncate, or set oversize="alone".'
-        )
-    return sampler
 
 
 def _meet_tokens_per_step(loader: StepLoader[Any], wanted: float) -> None:

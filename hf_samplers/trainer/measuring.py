@@ -36,9 +36,8 @@ class _ModelColumns:
         if self.has_target and "labels" in present:
             if self.main_input is None:
                 return ["labels"]
-            if self.main_input in present and (
-                self.main_input == "input_ids" or "length" not in present
-            ):
+            is_counted = self.main_input == "input_ids" or "length" not in present
+            if self.main_input in present and is_counted:
                 return [self.main_input, "labels"]
         return first_of(["length", self.main_input or "input_ids", *DEFAULT_COLUMNS], present)
 
@@ -66,12 +65,12 @@ def length_reader_for(
     return LengthReader(_ModelColumns(main_input, has_target), combine=pairs)
 
 
-def lines_per_row(dataset: Any, columns: list[str], layout: CollatorPadding) -> int:
-    """How many lines of a batch, each rounded up alone, one row's length stands for."""
+def batch_rows_per_row(dataset: Any, columns: list[str], padding: CollatorPadding) -> int:
+    """How many rows of a batch, each rounded up alone, the collator makes of one row."""
     if columns == [PAIRS]:
         return 2
     can_peek = is_datasets_stream(dataset) or not is_stream(dataset)
-    if layout.multiple == 1 or not can_peek:
+    if padding.multiple == 1 or not can_peek:
         return 1
     with fork_rng(0):
         row = next(iter(dataset)) if is_stream(dataset) else dataset[0]
@@ -115,11 +114,11 @@ class KnownLengths:
         return lengths, columns
 
     def if_known(
-        self, dataset: Any, reader: LengthReader, keep: bool, at_any_price: bool
+        self, dataset: Any, reader: LengthReader, keep: bool, may_fetch: bool
     ) -> tuple[np.ndarray | UnknownLengths, list[str]]:
-        """Real lengths, where they only help. Unless `at_any_price`, no row is fetched for them."""
+        """Real lengths, where they only help. Unless `may_fetch`, no row is fetched for them."""
         rows = row_count(dataset)
-        if at_any_price or (is_quick_to_measure(dataset) and not reader.function):
+        if may_fetch or (is_quick_to_measure(dataset) and not reader.function):
             with suppress(ValueError, TypeError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 lengths, columns = self.of(dataset, reader, keep)

@@ -34,7 +34,7 @@ _DRAWS = [
 
 
 def strategy_of(args: Any) -> str | None:
-    """None is the default: the stock Trainer's steps, dealt evenly where that is exact."""
+    """None is the default: the stock Trainer's steps, balanced where that is exact."""
     if option(args, "batching_strategy") is not None:
         return str(args.batching_strategy)
     if option(args, "max_tokens_per_batch") is not None:
@@ -82,9 +82,12 @@ def sampler_keywords(args: Any) -> dict[str, Any]:
 
 def needing_a_table(args: Any) -> list[str]:
     """The options in use that need all rows at once."""
-    strategy = ["The balanced strategy"] if strategy_of(args) == "balanced" else []
-    strategy += ['max_tokens_per_batch="auto"'] * finds_budget(args)
-    return strategy + [name for name in _DRAWS if is_set(args, name)]
+    in_use = {
+        "The balanced strategy": strategy_of(args) == "balanced",
+        'max_tokens_per_batch="auto"': finds_budget(args),
+        **{name: is_set(args, name) for name in _DRAWS},
+    }
+    return [name for name in in_use if in_use[name]]
 
 
 def training_settings(args: Any) -> Settings:

@@ -10,7 +10,9 @@ from ..data.loader import StepLoader
 
 def compare_with_stock(args: Any, loader: StepLoader[Any], steps: int) -> tuple[str | None, bool]:
     """What to say of a run of `steps` steps, and whether a setting in steps has lost its sense."""
-    settings, rows, ours = loader.settings, loader.rows_per_epoch, loader.steps_per_epoch
+    settings = loader.settings
+    rows = loader.rows_per_epoch
+    ours = loader.steps_per_epoch
     if not (settings.max_tokens and rows and ours):
         return None, False
     size = args.per_device_train_batch_size
@@ -29,9 +31,11 @@ def compare_with_stock(args: Any, loader: StepLoader[Any], steps: int) -> tuple[
         saves = int((steps - 1) // every)
         line += f", and save_steps={args.save_steps:g} saves {saves} times before the end"
         never_saves = steps <= every < stock / ours * steps
+    line += "."
     is_off = args.max_steps <= 0 and (never_saves or 2 * warmup > steps > 1)
-    remedy = " Give warmup_steps and save_steps as fractions of the run, such as 0.1." * is_off
-    return f"{line}.{remedy}", is_off
+    if is_off:
+        line += " Give warmup_steps and save_steps as fractions of the run, such as 0.1."
+    return line, is_off
 
 
 def correct_model_card(path: Path, args: Any, budget: float, rows_per_step: float | None) -> None:

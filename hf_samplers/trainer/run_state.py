@@ -60,7 +60,9 @@ class RunState:
 
     def _restore(self, saved: SavedRun) -> int:
         """Move the loader and the schedule to the checkpoint, and return its step."""
-        state, run, loader = saved.trainer_state, saved.run, self.loader
+        state = saved.trainer_state
+        run = saved.run
+        loader = self.loader
         step = int(state["global_step"])
         if "place" in run:
             per_epoch, place = Fraction(run["steps_per_epoch"]), Fraction(run["place"])

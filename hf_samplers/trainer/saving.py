@@ -9,6 +9,7 @@ import torch
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from ..base.files import STATE_FILE, write_json
+from ..base.ranks import Ranks
 from ..base.rng import GlobalGenerators, fork_rng
 from ..planning.state import make_state
 from . import checkpoints
@@ -68,10 +69,12 @@ class CheckpointAtStepEnd(JITCheckpointCallback):
         self.trainer, self.jit_manager = original.trainer, original.jit_manager
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer: Any = self.trainer
         assert self.jit_manager is not None
-        asked = torch.tensor([int(self.jit_manager.is_checkpoint_requested)], device=args.device)
-        if trainer.accelerator.gather(asked).any():
+        asked = self.jit_manager.is_checkpoint_requested
+        if args.device.type == "xla":  # its processes have no group in torch.distributed
+            trainer: Any = self.trainer
+            asked = trainer.accelerator.gather(torch.tensor([int(asked)], device=args.device)).any()
+        if Ranks.world().any(bool(asked)):
             self.jit_manager.is_checkpoint_requested = False
             # Saved here, and not by Trainer, which would evaluate first while time runs out.
             self._save()

@@ -64,12 +64,11 @@ def _stock_settings(
     seed = saved.seed if saved.data_seed is None else saved.data_seed
     # Trainer's sampler takes torch's seed, which a script may set after building the trainer.
     seeds_alike = (saved.seed, saved.data_seed) == (args.seed, args.data_seed)
+    processes = getattr(saved.distributed_state, "num_processes", 1)
     return Settings(
         "random",
         batch_size=checkpoint.trainer_state["train_batch_size"],
-        num_replicas=max(
-            1, getattr(saved.distributed_state, "num_processes", 1) // loader.world.members
-        ),
+        num_replicas=max(1, processes // loader.world.members),
         accumulation_steps=saved.gradient_accumulation_steps,
         seed=loader.settings.seed if seeds_alike else seed,
         shuffle=order == "random",

@@ -16,7 +16,7 @@ from hf_samplers import (
 from hf_samplers.planning.balanced import large_steps
 from hf_samplers.planning.balanced import plan as balanced
 from hf_samplers.planning.budget import chunks
-from hf_samplers.planning.budget.cut import cut_classes
+from hf_samplers.planning.budget.cut import cut_buckets
 from hf_samplers.planning.metrics import Usage
 from hf_samplers.planning.settings import Settings
 from hf_samplers.planning.state import make_state, read_state
@@ -126,18 +126,18 @@ def test_large_steps_keep_the_limits_and_nearly_the_share(options, columns, monk
 
 
 @pytest.mark.parametrize("aim", [np.inf, 300.0])
-def test_one_lane_is_cut_as_the_loop_cuts(aim):
+def test_one_chunk_is_cut_as_the_loop_cuts(aim):
     rng = np.random.RandomState(0)
     tops, counts = rng.randint(1, 60, (200, 3)).astype(float), rng.poisson(2, 200) ** 2
     settings = Settings("token_budget", 1000, max_batch_size=9)
-    ours = chunks.cut_in_lanes(tops, counts, settings, aim, least=6)
-    assert ours.tolist() == cut_classes(tops, counts, settings, aim, least=6).tolist()
+    ours = chunks.cut_in_chunks(tops, counts, settings, aim, least=6)
+    assert ours.tolist() == cut_buckets(tops, counts, settings, aim, least=6).tolist()
 
 
-def test_many_classes_keep_the_promises(monkeypatch):
+def test_many_buckets_keep_the_promises(monkeypatch):
     lengths = long_tail(3 * 20_003).reshape(-1, 3)
     plain = len(TokenBudgetBatchSampler(lengths, 5000, num_replicas=8))
-    monkeypatch.setattr(chunks, "_MANY_CLASSES", 100)
+    monkeypatch.setattr(chunks, "_MANY_BUCKETS", 100)
     sampler = TokenBudgetBatchSampler(lengths, 5000, num_replicas=8)
     batches = list(sampler)
     assert len(batches) == len(sampler) <= plain * 1.005

@@ -1,11 +1,15 @@
 """The trainer's arguments, batches, steps and messages."""
 
 import dataclasses
+import gc
 import json
 import logging
+import multiprocessing
+import os
 import re
 import warnings
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -148,6 +152,19 @@ def test_a_length_function_and_workers(tmp_path):
     assert len(calls) == 50
 
 
+def test_persistent_workers_stop_by_themselves_when_the_trainer_is_collected(tmp_path):
+    others = set(multiprocessing.active_children())
+    options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    trainer = trainer_for(tmp_path, max_steps=1, **options)
+    trainer.train()
+    (worker,) = set(multiprocessing.active_children()) - others
+    with mock.patch.object(worker, "terminate", wraps=worker.terminate) as terminate:
+        del trainer
+        gc.collect()
+    assert not worker.is_alive()
+    assert not terminate.called
+
+
 def test_draws_are_training_arguments(tmp_path):
     data = DATA.add_column("weight", [1.0] * 20 + [0.0] * 30)
     options = {
@@ -283,13 +300,15 @@ def test_data_parallel_and_a_sampler_of_ones_own_are_refused(tmp_path):
 
 
 def _disagree(folder, what):
-    import os
-
     rank = int(os.environ["RANK"])
+    floats = Dataset.from_dict({"input_ids": [[5] * 6] * 32, "labels": np.arange(32) / 7})
+    paths = [{"input_ids": [5] * 6, "file": f"clips/{row}.wav"} for row in range(32)]
     data = {
         "fingerprint": DATA.shuffle(seed=rank),
         "number of rows": DATA.select(range(40 + rank)),
         "content": m.text_rows([6] * 32).shuffle(seed=rank),
+        "content of floats": floats.shuffle(seed=rank),
+        "content of paths": paths[:: -1 if rank else 1],
         "exceed": m.text_rows([5, 6 + 200 * rank]),
     }
     m.train(
@@ -303,12 +322,22 @@ def _disagree(folder, what):
 
 
 @pytest.mark.parametrize(
-    "what", ["fingerprint", "number of rows", "seed", "max_tokens", "content", "exceed"]
+    "what",
+    [
+        "fingerprint",
+        "number of rows",
+        "seed",
+        "max_tokens",
+        "content",
+        "content of floats",
+        "content of paths",
+        "exceed",
+    ],
 )
 def test_ranks_that_disagree_all_fail_and_name_it(what, tmp_path):
     for error in errors_on_ranks(2, _disagree, tmp_path, what):
         assert error.startswith("ValueError")
-        assert what in error
+        assert what.removesuffix(" of floats").removesuffix(" of paths") in error
 
 
 @pytest.mark.parametrize("strategy", ["token_budget", "balanced"])

@@ -1,30 +1,31 @@
 """The loader for a stream: even steps on all ranks, and every reader's position in one state."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...base.kinds import is_datasets_stream
+from ...base.ranks import Failure, raise_from_any
 from ...base.rng import fork_rng
 from ...loss.sample import SAMPLE_ROWS, Sample
 from ...planning.cursor import Cursor
 from ...planning.settings import Settings
 from ...planning.state import make_state, read_state
-from ..collating import on_global_generators
+from ..collating import Collator, on_global_generators
 from ..loader import StepLoader
 from ..step import Batch, Step
-from ..summary import Summary, describe_layout
-from ..world import Failure, World, raise_from_any
+from ..summary import Summary, describe_ranks
+from ..world import World
 from .reader import ReaderPosition
 from .source import shard_count, shuffle_seeds
 from .stream import TokenBudgetStream
 from .worker import CollatedStep, StepReader
 
 
-class _News(NamedTuple):
+class _NextStep(NamedTuple):
     """What a rank that has rows tells the others before each step."""
 
     worker: int
@@ -58,15 +59,15 @@ class StreamPosition:
         marks = [[ReaderPosition()] * len(marks) for marks in self.marks]
         return StreamPosition(epoch, self.accumulation, marks, [0] * len(marks))
 
-    def after(self, batches: int, news: list[_News | None]) -> "StreamPosition":
-        """Some batches into the step that `news` announces."""
+    def after(self, batches: int, announced: list[_NextStep | None]) -> "StreamPosition":
+        """Some batches into the step that the ranks have `announced`."""
         marks, turns = [list(marks) for marks in self.marks], list(self.turns)
         step_ends = (self.taken + batches) % self.accumulation == 0
-        for rank, own in enumerate(news):
+        for rank, own in enumerate(announced):
             if own is not None:
                 marks[rank][own.worker] = replace(own.mark, done=own.mark.done + batches)
                 turns[rank] = (own.worker + step_ends) % len(marks[rank])
-        finished = step_ends and all(own.is_last for own in news if own)
+        finished = step_ends and all(own.is_last for own in announced if own)
         return replace(
             self, marks=marks, turns=turns, taken=self.taken + batches, finished=finished
         )
@@ -108,7 +109,7 @@ class StreamLoader(StepLoader[StreamPosition]):
             "epoch": position.epoch,
             "batches": position.taken,
             "finished": position.finished,
-            "layout": self.dataset.layout(self._readers),
+            "layout": self.dataset.settings_to_save(self._readers),
             "turns": position.turns,
             "marks": [[asdict(mark) for mark in marks] for marks in position.marks],
         }
@@ -116,29 +117,28 @@ class StreamLoader(StepLoader[StreamPosition]):
 
     def position_in(self, state: dict[str, Any]) -> StreamPosition:
         content = read_state("stream loader", state)
-        names = {field.name for field in fields(Settings)}
         position = replace(
             self.position.at_epoch(content["epoch"]),
             taken=content["batches"],
             finished=content["finished"],
-            saved_under=Settings(**{k: v for k, v in content["layout"].items() if k in names}),
+            saved_under=Settings.from_saved(content["layout"]),
         )
         if position.finished or not position.begun:
             return position
-        self.dataset.check_layout(content["layout"], self._readers)
+        self.dataset.check_saved_settings(content["layout"], self._readers)
         marks = [list(map(ReaderPosition.from_dict, marks)) for marks in content["marks"]]
         return replace(position, marks=marks, turns=content["turns"])
 
     def facts(self) -> dict[str, Any]:
         shuffling = {"the stream's shuffle seeds": shuffle_seeds(self.dataset.dataset)}
-        return {**self.dataset.layout(self._readers), **shuffling}
+        return {**self.dataset.settings_to_save(self._readers), **shuffling}
 
     def summary(self) -> Summary:
         settings = self.settings
         if settings.stock_batches:
-            return Summary(f"The stock Trainer's steps on a stream, {describe_layout(settings)}.")
+            return Summary(f"The stock Trainer's steps on a stream, {describe_ranks(settings)}.")
         windows = f"windows of {settings.sort_window} rows"
-        return Summary(f"{settings.strategy} on a stream: {windows}, {describe_layout(settings)}.")
+        return Summary(f"{settings.strategy} on a stream: {windows}, {describe_ranks(settings)}.")
 
     def detached(self) -> "StreamLoader":
         return StreamLoader(self.world, self.dataset, **self._options)
@@ -146,7 +146,8 @@ class StreamLoader(StepLoader[StreamPosition]):
     def steps(self, start: StreamPosition) -> Iterator[Step]:
         if start.finished:
             return
-        world, collate, position = self.world, on_global_generators(self.collate_fn), start
+        world, position = self.world, start
+        collate = on_global_generators(self.collate_fn)
         marks, turn = start.marks[world.rank], start.turns[world.rank]
         reader = StepReader(self.dataset, collate, start.epoch, marks, turn, world.rank)
         steps = filter(None, self._inner_loader(reader, num_workers=self._readers))
@@ -154,38 +155,49 @@ class StreamLoader(StepLoader[StreamPosition]):
         while not position.finished:
             # Looking one step ahead tells every rank, in time, which step is the last.
             own, upcoming = upcoming, upcoming and self._fetch(steps)
-            news = world.gather(own and _News(own.notes.worker, own.notes.mark, upcoming is None))
-            raise_from_any(news)
-            live = [rank for rank, other in enumerate(news) if other is not None]
-            if not live:
-                raise ValueError(
-                    "The stream is empty, or under drop_last too short for one step. "
-                    "Check its files and filters."
-                )
-            if len(live) < world.size:
-                spare: Any = own.notes.filler if own and world.rank == live[0] else None
-                row, lengths = world.gather(spare)[live[0]]
-            if self._sample is None:
-                gives = own is not None and world.rank in live[:SAMPLE_ROWS]
-                parts = world.gather(own.notes.sample if own and gives else [])
-                self._sample = Sample(list(chain(*parts))[:SAMPLE_ROWS], collate)
+            announced = world.gather(
+                own and _NextStep(own.notes.worker, own.notes.mark, upcoming is None)
+            )
+            raise_from_any(announced)
+            filler = self._share_rows(own, announced, collate)
             size = position.accumulation - position.taken % position.accumulation
-            places = [position.after(batches + 1, news) for batches in range(size)]
+            after = [position.after(batches + 1, announced) for batches in range(size)]
             if own is None:
+                row, lengths = filler
                 with fork_rng(self.settings.seed):
-                    none = np.zeros(0, np.int64)
-                    fillers = [Batch(collate([row]), none, lengths, place) for place in places]
+                    no_ids = np.zeros(0, np.int64)
+                    fillers = [Batch(collate([row]), no_ids, lengths, end) for end in after]
                 yield Step(tuple(fillers), [])
             else:
-                batches = map(Batch, own.inputs, own.notes.ids, own.notes.lengths, places)
+                batches = map(Batch, own.inputs, own.notes.ids, own.notes.lengths, after)
                 yield Step(tuple(batches), own.notes.columns)
-            position = places[-1]
+            position = after[-1]
+
+    def _share_rows(
+        self, own: CollatedStep | None, announced: list[_NextStep | None], collate: Collator
+    ) -> Any:
+        """Make the sample at the first step, and return a filler if some rank has no rows left."""
+        world = self.world
+        with_rows = [rank for rank, step in enumerate(announced) if step is not None]
+        if not with_rows:
+            raise ValueError(
+                "The stream is empty, or under drop_last too short for one step. "
+                "Check its files and filters."
+            )
+        if self._sample is None:
+            gives = world.rank in with_rows[:SAMPLE_ROWS]
+            parts = world.gather(own.notes.sample if own and gives else [])
+            self._sample = Sample(list(chain(*parts))[:SAMPLE_ROWS], collate)
+        if len(with_rows) == world.size:
+            return None
+        giver = with_rows[0]
+        return world.gather(own.notes.filler if own and world.rank == giver else None)[giver]
 
     def _fetch(self, steps: Iterator[CollatedStep]) -> CollatedStep | None:
         try:
             return next(steps, None)
         except Exception as error:
-            # The other ranks find it in place of this step's news.
+            # The other ranks find it in place of this step's announcement.
             self.world.gather(Failure.of(error))
             raise
 

@@ -68,7 +68,9 @@ def read_windows(
     size, warned = buffer.window, False
     while True:
         rows = buffer.first(size)
-        plan, used, found = None, 0, None
+        plan = None
+        used = 0
+        found = None
         if rows:
             lengths, columns = measure(rows)
             found = checksum(lengths.astype("<f8").view("<i4"))
@@ -87,7 +89,7 @@ def read_windows(
         if rows and len(table.dropped) and not warned:
             warned = True
             warnings.warn(
-                f"{_place(mark)}, {table.describe_oversize()}. They are dropped, as "
+                f"{_counting_from(mark)}, {table.describe_oversize()}. They are dropped, as "
                 "later ones will be.",
                 stacklevel=2,
             )
@@ -106,13 +108,15 @@ def read_windows(
 def _plan_in_order(table: CostTable, settings: Settings, last: bool) -> tuple[Batches | None, int]:
     """Like `plan_window`, for batches that take the rows as they come."""
     size, kept = settings.most_rows, table.kept
-    whole = size * settings.accumulation_steps if not last else size if settings.drop_last else 1
-    rows = kept[: len(kept) - len(kept) % whole]
+    multiple = size * settings.accumulation_steps
+    if last:
+        multiple = size if settings.drop_last else 1
+    rows = kept[: len(kept) - len(kept) % multiple]
     used = len(table) if last or len(rows) == len(kept) else int(kept[len(rows)])
     return random_batches(rows, size, settings.accumulation_steps) if len(rows) else None, used
 
 
-def _place(mark: ReaderPosition) -> str:
+def _counting_from(mark: ReaderPosition) -> str:
     return f"Counting from row {mark.start} of this reader's part of the stream"
 
 
@@ -120,7 +124,7 @@ def _table(lengths: np.ndarray, settings: Settings, mark: ReaderPosition) -> Cos
     try:
         return CostTable(lengths, settings)
     except ValueError as error:
-        raise ValueError(f"{_place(mark)}: {error}") from None
+        raise ValueError(f"{_counting_from(mark)}: {error}") from None
 
 
 def _replayed(part: StreamPart, mark: ReaderPosition, window: int) -> "_Buffer":
@@ -139,7 +143,9 @@ class _Buffer:
     """The rows from the current window's start on, and snapshots of the source among them."""
 
     def __init__(self, part: StreamPart, mark: ReaderPosition, window: int) -> None:
-        self.part, self.window, self.start = part, window, mark.start
+        self.part = part
+        self.window = window
+        self.start = mark.start
         self._source = part.open(mark.snapshot, mark.start)
         self._rows: list[Any] = []
         self._snapshots = [mark.snapshot]

@@ -102,7 +102,10 @@ class StreamPart:
                         f"The stream is already split for rank {given.rank} of {given.world_size}, "
                         f"but this is rank {rank} of {num_replicas}. Drop split_dataset_by_node."
                     )
-                groups, self.stride, self.group, self.offset = 1, 1, rank, 0
+                groups = 1
+                self.stride = 1
+                self.group = rank
+                self.offset = 0
             # Also with one group: the result is a copy whose state is ours alone.
             dataset = dataset.shard(groups, self.group % groups)
             if self.in_arrow:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ...base.kinds import check_one_split
 from ...base.validation import check_int
 from ...lengths.reader import LengthReader, Measured
 from ...lengths.rows import RowLength
+from ...planning.cursor import Cursor
 from ...planning.settings import PLANNER_VERSION, Settings
 from ...planning.state import make_state, read_state
 from .. import job
@@ -31,8 +32,27 @@ NEED_A_TABLE = (
 )
 
 
+def _workers() -> tuple[int, int]:
+    """How many workers there are, and which one this is."""
+    info = get_worker_info()
+    return (info.num_workers, info.id) if info else (0, 0)
+
+
 def _unmeasured(rows: list[Any]) -> Measured:
     return np.ones(len(rows), np.int64), []
+
+
+@dataclass(frozen=True)
+class _PassPosition:
+    """Where a stream stands that is iterated without one of our loaders."""
+
+    epoch: int = 0
+    reader: ReaderPosition = ReaderPosition()
+    saved_settings: dict[str, Any] | None = None  # if it comes from a state
+    finished: bool = False
+
+    def at_epoch(self, epoch: int) -> "_PassPosition":
+        return _PassPosition(epoch)
 
 
 class TokenBudgetStream(IterableDataset[list[Any]]):
@@ -95,12 +115,10 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         self.splits_workers = source_splits_workers
         # The epoch, and whether a worker's copy has run. Persistent workers see only shared memory.
         self._shared = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
-        self._mark, self._mark_epoch = ReaderPosition(), 0
-        # A loaded state's content, where passes begin until one has run to the end.
-        self._loaded: dict[str, Any] | None = None
+        self._cursor = Cursor(_PassPosition())
 
     def bind(self, placement: job.Placement, settings: Settings) -> None:
-        """Take the job's layout and the collator's settings from a loader."""
+        """Take the job's ranks and the collator's settings from a loader."""
         self._placement.check(placement)
         self._placement = replace(placement, accumulation_steps=self._placement.accumulation_steps)
         self.settings = placement.applied_to(settings)
@@ -116,11 +134,17 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
 
     def read(self, epoch: int, mark: ReaderPosition) -> tuple[StreamPart, Iterator[Window]]:
         """This rank's and worker's part of the source, and its windows from `mark` on."""
-        settings, (_, (rank, worker)) = self._resolve(), self._own_reader()
+        settings = self._resolve()
+        rank, worker = self._reader
         part = StreamPart(self.dataset, settings, rank, epoch, self.splits_workers)
         needs_lengths = not settings.stock_batches or settings.max_row_length
         measure = self._length_reader.rows if needs_lengths else _unmeasured
         return part, read_windows(part, mark, settings, measure, (epoch, worker, rank))
+
+    @property
+    def _reader(self) -> list[int]:
+        """This process's rank and worker."""
+        return [self._placement.rank or 0, _workers()[1]]
 
     @property
     def epoch(self) -> int:
@@ -130,43 +154,37 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
         """Start `epoch`. The current epoch keeps a loaded position."""
         self._shared[0] = check_int("epoch", epoch, least=0)
 
-    def _position(self) -> ReaderPosition:
-        if self._mark_epoch != self.epoch:
-            self._mark, self._mark_epoch, self._loaded = ReaderPosition(), self.epoch, None
-        return self._mark
-
     def __iter__(self) -> Iterator[list[Any]]:
         self._resolve()
         self._shared[1] = get_worker_info() is not None
-        self._position()
-        if self._loaded is not None:
+        self._cursor.set_epoch(self.epoch)
+        start = self._cursor.rewind()
+        if start.saved_settings is not None:
             # A state loaded in the main process must not be followed by several workers.
-            self.check_layout(self._loaded["layout"], self._own_reader()[0])
-        self._mark = (
-            ReaderPosition.from_dict(self._loaded["mark"]) if self._loaded else ReaderPosition()
-        )
-        return self._batches()
+            self.check_saved_settings(start.saved_settings, _workers()[0])
+        return self._batches(start)
 
-    def _batches(self) -> Iterator[list[Any]]:
-        for window in self.read(self.epoch, self._mark)[1]:
+    def _batches(self, start: _PassPosition) -> Iterator[list[Any]]:
+        position = start
+        for window in self.read(start.epoch, start.reader)[1]:
             for index in range(window.mark.done, len(window.plan)):
                 if rows := window.plan.batch(index).tolist():
-                    self._mark = window.after(index)
+                    position = replace(start, reader=window.after(index))
+                    self._cursor.move(start, position)
                     yield window.take(rows)
-        self._loaded = None
+        self._cursor.move(start, replace(position, finished=True))
 
-    def layout(self, workers: int) -> dict[str, Any]:
+    def settings_to_save(self, workers: int) -> dict[str, Any]:
         """What a position in a stream depends on."""
         # Datasets shuffles otherwise in a worker than in the main process.
         workers = workers if shuffle_seeds(self.dataset) else max(1, workers)
-        layout = {**asdict(self._resolve()), "workers": workers}
-        layout |= {"shards": shard_count(self.dataset)}
-        layout |= {"pipeline": pipeline(self.dataset)}
-        return dict(json.loads(json.dumps(layout)))
+        saved = {**asdict(self._resolve()), "workers": workers}
+        saved |= {"shards": shard_count(self.dataset), "pipeline": pipeline(self.dataset)}
+        return dict(json.loads(json.dumps(saved)))
 
-    def check_layout(self, saved: dict[str, Any], workers: int) -> None:
+    def check_saved_settings(self, saved: dict[str, Any], workers: int) -> None:
         # Each reader's position names its planner, so any that we have will do.
-        ours = {**self.layout(workers), "planner": min(saved["planner"], PLANNER_VERSION)}
+        ours = {**self.settings_to_save(workers), "planner": min(saved["planner"], PLANNER_VERSION)}
         changes = [f"{k} {saved[k]} → {ours[k]}" for k in saved if saved[k] != ours[k]]
         if changes:
             raise ValueError(
@@ -175,13 +193,6 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
                 "afresh (ignore_data_skip=True in the training arguments)."
             )
 
-    def _own_reader(self) -> tuple[int, list[int]]:
-        worker = get_worker_info()
-        return worker.num_workers if worker else 0, [
-            self._placement.rank or 0,
-            worker.id if worker else 0,
-        ]
-
     def state_dict(self) -> dict[str, Any]:
         """This rank's position after the batches yielded so far. It holds no rows."""
         if self._shared[1] and get_worker_info() is None:
@@ -189,20 +200,21 @@ class TokenBudgetStream(IterableDataset[list[Any]]):
                 "Workers read copies of this stream, so it doesn't know its position. "
                 "Use prepare_loader or torchdata's StatefulDataLoader, and save their state."
             )
-        workers, reader = self._own_reader()
-        position = {"epoch": self.epoch, "reader": reader, "mark": asdict(self._position())}
-        return make_state("stream", {"layout": self.layout(workers), **position})
+        self._cursor.set_epoch(self.epoch)
+        mark = asdict(self._cursor.position.reader)
+        position = {"epoch": self.epoch, "reader": self._reader, "mark": mark}
+        return make_state("stream", {"layout": self.settings_to_save(_workers()[0]), **position})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass yield the rest of the saved one."""
         content = read_state("stream", state)
-        workers, reader = self._own_reader()
-        self.check_layout(content["layout"], workers)
+        self.check_saved_settings(content["layout"], _workers()[0])
+        reader = self._reader
         if content["reader"] != reader:
             raise ValueError(
                 f"This state belongs to rank and worker {content['reader']}, not {reader}. Save "
                 "each rank's own, or use prepare_loader, whose state holds them all."
             )
         self.set_epoch(content["epoch"])
-        self._mark, self._mark_epoch = ReaderPosition.from_dict(content["mark"]), content["epoch"]
-        self._loaded = content
+        mark = ReaderPosition.from_dict(content["mark"])
+        self._cursor.load(_PassPosition(content["epoch"], mark, content["layout"]))

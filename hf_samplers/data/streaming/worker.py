@@ -19,7 +19,7 @@ from .stream import TokenBudgetStream
 
 
 @dataclass(frozen=True, eq=False)
-class Notes:
+class StepNotes:
     """What the main process needs to know of a step."""
 
     worker: int
@@ -27,7 +27,7 @@ class Notes:
     ids: list[np.ndarray]
     lengths: list[np.ndarray]
     columns: list[str]
-    filler: tuple[Any, np.ndarray]  # a short row and its lengths, for ranks that have run dry
+    filler: tuple[Any, np.ndarray]  # a short row and its lengths, for ranks that have no rows left
     sample: list[Any]  # some rows, with a reader's first step
 
 
@@ -35,7 +35,7 @@ class CollatedStep(NamedTuple):
     """A named tuple, because pinning memory looks inside one and keeps its type."""
 
     inputs: list[Any]
-    notes: Notes
+    notes: StepNotes
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,9 @@ class StepReader(IterableDataset[CollatedStep | None]):
         # Readers of the same rows must draw alike, or a source that shuffles would overlap.
         path = (self.epoch, part.group, worker if is_datasets_stream(part.dataset) else 0)
         wanted = SAMPLE_ROWS
-        for window in _apart(windows, seeds.derive(self.stream.settings.seed, seeds.DRAW, *path)):
+        for window in _with_own_rng(
+            windows, seeds.derive(self.stream.settings.seed, seeds.DRAW, *path)
+        ):
             done = window.mark.done
             for end in range(done - done % size + size, len(window.plan) + 1, size):
                 indices = range(max(done, end - size), end)
@@ -71,7 +73,9 @@ class StepReader(IterableDataset[CollatedStep | None]):
         path = (self.epoch * settings.shuffle, self.rank, worker, window.mark.start)
         # Row numbers sort by reader first, and then by place in the source.
         first_id = ((part.group * len(self.marks) + worker) << 40) + part.offset
-        inputs, ids, lengths = [], [], []
+        inputs = []
+        ids = []
+        lengths = []
         # Copies, since the collator may change the rows.
         sample = list(map(copy.copy, window.take(table.kept[:sampled].tolist()))) if sampled else []
         for index in indices:
@@ -84,11 +88,11 @@ class StepReader(IterableDataset[CollatedStep | None]):
         mark = replace(window.mark, done=indices.start)
         filler = (window.take([table.filler])[0], table.lengths[[table.filler]])
         return CollatedStep(
-            inputs, Notes(worker, mark, ids, lengths, window.columns, filler, sample)
+            inputs, StepNotes(worker, mark, ids, lengths, window.columns, filler, sample)
         )
 
 
-def _apart(windows: Iterator[Window], seed: int) -> Iterator[Window]:
+def _with_own_rng(windows: Iterator[Window], seed: int) -> Iterator[Window]:
     """Let the source draw from global generators of its own, which a replay finds again."""
     with fork_rng(seed):
         own = GlobalGenerators.capture()

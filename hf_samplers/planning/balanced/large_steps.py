@@ -26,7 +26,9 @@ def fill_sorted(
     Returns each batch's size and rank, and the slowest rank's load. Rows may be left over.
     Plain numbers are many times quicker here than arrays with one step in them.
     """
-    sizes, ranks, loads = [], [], [0.0] * settings.num_replicas
+    sizes = []
+    ranks = []
+    loads = [0.0] * settings.num_replicas
     start, most_rows = 0, settings.most_rows
     spare = len(widths) - settings.batches_per_step  # rows beyond one for each batch
     for rounds_left in range(settings.accumulation_steps, 0, -1):
@@ -47,7 +49,7 @@ def cut_sorted(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For several columns, the sizes and costs of equally costly batches, after `alone` rows.
 
-    So many batches hold little padding wherever they end, and dealing them evens out the ranks.
+    So many batches hold little padding wherever they end, and assigning them evens out the ranks.
     """
     shared, count = widths[alone:], settings.batches_per_step - alone
     cut = partial(cut_sequence, shared, replace(settings, max_tokens=None))
@@ -73,7 +75,9 @@ def pack_in_rounds(
         # A round ends where a batch that it has served could be the lightest again.
         in_turn = loads[takers[1:]] < np.minimum.accumulate(after)[:-1]
         served = 1 + int(np.argmin(np.append(in_turn, False)))
-        takers, rows, after = takers[:served], rows[:served], after[:served]
+        takers = takers[:served]
+        rows = rows[:served]
+        after = after[:served]
         batch_of[rows] = np.where(alone[rows] | (after <= settings.budget), takers, -1)
         loads[takers], room[takers] = after, np.where(alone[rows], 0, room[takers] - 1)
         done += served

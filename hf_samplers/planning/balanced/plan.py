@@ -37,8 +37,8 @@ class BalancedPlan(StepsPlan):
         edges = [0, *(np.flatnonzero(np.diff(sizes) | np.diff(rounds)) + 1), len(sizes)]
         for first, last in zip(edges, edges[1:], strict=False):
             rows = self.rows[self.bounds[start + first] : self.bounds[start + last]]
-            layout = replace(settings, accumulation_steps=int(rounds[first]))
-            yield rows.reshape(last - first, -1), layout
+            of_run = replace(settings, accumulation_steps=int(rounds[first]))
+            yield rows.reshape(last - first, -1), of_run
 
     def _priced(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows' widths, and which of them run alone."""
@@ -46,11 +46,11 @@ class BalancedPlan(StepsPlan):
 
     def _split(self, chunk: int, count: int = 1) -> Batches:
         parts = []
-        for rows, layout in self._runs(chunk, count):
-            batch_of = split_steps(*self._priced(rows), layout)
+        for rows, of_run in self._runs(chunk, count):
+            batch_of = split_steps(*self._priced(rows), of_run)
             rows = np.take_along_axis(rows, np.argsort(batch_of, kind="stable"), axis=1)
-            batch_of += layout.batches_per_step * np.arange(len(rows))[:, None]
-            sizes = np.bincount(batch_of.ravel(), minlength=len(rows) * layout.batches_per_step)
+            batch_of += of_run.batches_per_step * np.arange(len(rows))[:, None]
+            sizes = np.bincount(batch_of.ravel(), minlength=len(rows) * of_run.batches_per_step)
             parts.append(Batches.in_order(rows.ravel(), sizes, self.settings.batches_per_step))
         return Batches.joined(parts)
 
@@ -62,9 +62,9 @@ class BalancedPlan(StepsPlan):
             return True
         count = _FIT_CHUNKS if is_large(self.settings) else 1
         return all(
-            steps_fit(*self._priced(rows), layout).all()
+            steps_fit(*self._priced(rows), of_run).all()
             for chunk in self._chunks(len(self))[::count]
-            for rows, layout in self._runs(chunk, count)
+            for rows, of_run in self._runs(chunk, count)
         )
 
     def _chunk(self, chunk: int) -> Batches:

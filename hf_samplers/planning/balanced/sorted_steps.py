@@ -33,10 +33,10 @@ class SortedSteps:
         self.cap = np.minimum(np.where(alone.any(axis=1), np.inf, even), settings.budget)
 
     def solve(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each batch's size, and its place in the step's dealing order."""
+        """Each batch's size, and its place in the step's order of batches."""
         settings, one_column = self.settings, self.widths.shape[2] == 1
         if is_large(settings) and not one_column:
-            return self._cut_and_deal()
+            return self._cut_and_assign()
         sizes, ranks = self.search(self._fill_each if is_large(settings) else self.fill)
         places = np.arange(sizes.shape[1]) // settings.num_replicas * settings.num_replicas + ranks
         if settings.accumulation_steps > 1 and one_column and not is_large(settings):
@@ -50,7 +50,7 @@ class SortedSteps:
         sizes, ranks, loads = zip(*filled, strict=True)
         return np.array(sizes), np.array(ranks), np.array(loads)
 
-    def _cut_and_deal(self) -> tuple[np.ndarray, np.ndarray]:
+    def _cut_and_assign(self) -> tuple[np.ndarray, np.ndarray]:
         steps = zip(self.widths, self.alone.sum(axis=1), self.cap, strict=True)
         sizes, costs = zip(*(cut_sorted(*step, self.settings) for step in steps), strict=True)
         return np.stack(sizes), np.argsort(onto_ranks(np.stack(costs), self.settings.num_replicas))
@@ -84,9 +84,8 @@ class SortedSteps:
         if self.widths.shape[2] == 1:
             width = self.widths[self.step, start, 0]
             size = np.clip(np.floor(limit / width), 1, most)
-            size += (size < most) & (
-                (size + 1) * width <= limit
-            )  # the division may round either way
+            # The division may round either way.
+            size += (size < most) & ((size + 1) * width <= limit)
             size -= (size > 1) & (size * width > limit)
             return size.astype(np.int64), size * width
         first, _ = by_kind(self.widths[self.step, start], self.settings.cost)
@@ -127,9 +126,11 @@ class SortedSteps:
         best_sizes, best_places = sizes.copy(), places.copy()
         for squarings in _LADDERS if ranks > 1 else [0] * 4:
             sizes = self._move_bounds(sizes, places, squarings)
-            dealt = np.argsort(onto_ranks(self._costs(sizes), ranks), kind="stable")
-            slowest, kept = (self._loads(sizes, option).max(axis=1) for option in (dealt, places))
-            places = np.where((slowest < kept)[:, None], dealt, places)
+            reassigned = np.argsort(onto_ranks(self._costs(sizes), ranks), kind="stable")
+            slowest, kept = (
+                self._loads(sizes, option).max(axis=1) for option in (reassigned, places)
+            )
+            places = np.where((slowest < kept)[:, None], reassigned, places)
             better = np.minimum(slowest, kept) < best
             best_sizes[better], best_places[better] = sizes[better], places[better]
             best = np.minimum(best, np.minimum(slowest, kept))
@@ -153,9 +154,12 @@ class SortedSteps:
         for batch in range(sizes.shape[1] - 1):
             start, bound, end = bounds[:, batch : batch + 3].T
             shifts = reach[:, None] * ~self.alone[step, start]
-            trials = np.clip(bound + shifts, start + 1, end - 1)
+            candidates = np.clip(bound + shifts, start + 1, end - 1)
             costs = np.stack(
-                [(trials - start) * widths[step, start], (end - trials) * widths[step, trials]]
+                [
+                    (candidates - start) * widths[step, start],
+                    (end - candidates) * widths[step, candidates],
+                ]
             )
             ranks = places[:, batch : batch + 2].T % loads.shape[1]
             changes = costs - costs[:, :1]
@@ -163,11 +167,11 @@ class SortedSteps:
             powers = np.minimum(after / unit, 2)
             for _ in range(squarings):
                 powers = powers * powers
-            too_large = np.maximum(trials - start, end - trials) > self.settings.most_rows
+            too_large = np.maximum(candidates - start, end - candidates) > self.settings.most_rows
             too_large[1:] |= costs[:, 1:].max(axis=0) > self.cap
             pick = np.argmin(np.where(too_large, np.inf, powers[0] + powers[1]), axis=0)
             loads[step, ranks] = after[:, pick, step]
-            bounds[:, batch + 1] = trials[pick, step]
+            bounds[:, batch + 1] = candidates[pick, step]
         return np.diff(bounds, axis=1)
 
 

@@ -15,12 +15,11 @@ from .sorted_steps import SortedSteps
 
 
 def split_steps(widths: np.ndarray, alone: np.ndarray, settings: Settings) -> np.ndarray:
-    """For widths of shape (steps, rows, K), each row's batch in its step's dealing order."""
+    """For widths of shape (steps, rows, K), each row's batch in its step's order of batches."""
     steps, rows, _ = widths.shape
     if rows <= settings.batches_per_step:
-        return np.argsort(onto_ranks(_with_fillers(widths, settings), settings.num_replicas))[
-            :, :rows
-        ]
+        with_fillers = np.pad(total(widths), ((0, 0), (0, settings.batches_per_step - rows)))
+        return np.argsort(onto_ranks(with_fillers, settings.num_replicas))[:, :rows]
     if settings.cost == "sum":
         batch_of, loads = _pack(total(widths), alone, settings)
         places = np.argsort(onto_ranks(loads, settings.num_replicas))
@@ -44,10 +43,10 @@ def _slowest(
     """Each step's load on its slowest rank; infinite if a batch exceeds the budget."""
     padded, summed = by_kind(widths, settings.cost)
     places = (np.arange(len(widths))[:, None], batch_of)
-    tops = np.zeros((len(widths), settings.batches_per_step, padded.shape[2]))
-    np.maximum.at(tops, places, padded)
-    costs = np.zeros(tops.shape[:2])
-    np.add.at(costs, places, total(tops)[places] + total(summed))
+    maxima = np.zeros((len(widths), settings.batches_per_step, padded.shape[2]))
+    np.maximum.at(maxima, places, padded)
+    costs = np.zeros(maxima.shape[:2])
+    np.add.at(costs, places, total(maxima)[places] + total(summed))
     fits = (alone | (costs[places] <= settings.budget)).all(axis=1)
     loads = np.cumsum(costs.reshape(len(costs), -1, settings.num_replicas), axis=1)[:, -1]
     return np.where(fits, loads.max(axis=1), np.inf)
@@ -61,10 +60,6 @@ def steps_fit(widths: np.ndarray, alone: np.ndarray, settings: Settings) -> np.n
         return _pack(total(widths), alone, settings)[0].min(axis=1) >= 0
     sizes, _, _ = SortedSteps(widths, alone, settings).fill(np.full(len(widths), np.inf))
     return sizes.sum(axis=1) == widths.shape[1]
-
-
-def _with_fillers(widths: np.ndarray, settings: Settings) -> np.ndarray:
-    return np.pad(total(widths), ((0, 0), (0, settings.batches_per_step - widths.shape[1])))
 
 
 def _pack(
@@ -81,9 +76,8 @@ def _pack(
     for row in np.argsort(np.where(alone, -np.inf, -costs), kind="stable").T:
         batch = np.argmin(np.where(room > 0, loads, np.inf), axis=1)
         loads[step, batch] += costs[step, row]
-        fits = (room[step, batch] > 0) & (
-            alone[step, row] | (loads[step, batch] <= settings.budget)
-        )
+        within_budget = alone[step, row] | (loads[step, batch] <= settings.budget)
+        fits = within_budget & (room[step, batch] > 0)
         batch_of[step, row] = np.where(fits, batch, -1)
         room[step, batch] = np.where(alone[step, row], 0, room[step, batch] - 1)
     return batch_of, loads

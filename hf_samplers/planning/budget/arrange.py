@@ -1,4 +1,4 @@
-"""From one set of rows to whole steps: cut, deal, and put the worst first."""
+"""Cut one set of rows into batches, and assign those to steps and ranks."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from . import assign
 from .batching import Batching, Grouped, Packed, Windowed
 
 # From the batches' costs and widths to a grid of steps, in running order.
-Dealer = Callable[[np.ndarray, np.ndarray], np.ndarray]
+ToSteps = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def has_whole_batches(table: CostTable, settings: Settings) -> bool:
@@ -38,9 +38,9 @@ class RowsToBatch:
         whole_batches: bool | None = None,
     ) -> None:
         self.table, self.settings = table, settings
-        self.whole_batches = (
-            has_whole_batches(table, settings) if whole_batches is None else whole_batches
-        )
+        if whole_batches is None:
+            whole_batches = has_whole_batches(table, settings)
+        self.whole_batches = whole_batches
         self.rows = table.kept if rows is None and len(table.oversize) else rows
         self.size = len(table) if self.rows is None else len(self.rows)
         self.alone, self._shared = table.alone, self.rows
@@ -53,12 +53,11 @@ class RowsToBatch:
     def _batching(self) -> Batching | None:
         if self.size == len(self.alone):
             return None
-        if self.window and self._shared is not None:
-            return Windowed(self.table, self._shared, self.settings, self.window)
-        if self.settings.costs_differ:
-            # What a batch holds then depends on its very rows, so one window takes them all.
-            assert self._shared is not None
-            return Windowed(self.table, self._shared, self.settings, len(self._shared))
+        if self._shared is not None and (self.window or self.settings.costs_differ):
+            # Where the costs differ, what a batch holds depends on its very rows: one window.
+            window = self.window or len(self._shared)
+            return Windowed(self.table, self._shared, self.settings, window)
+        assert not self.settings.costs_differ
         kind = Packed if self.settings.cost == "sum" else Grouped
         return kind(self.table, self._shared, self.settings)
 
@@ -99,13 +98,13 @@ class RowsToBatch:
         self,
         steps: int,
         rng: np.random.RandomState,
-        dealer: Dealer | None = None,
+        to_steps: ToSteps | None = None,
         first: bool = True,
     ) -> Batches:
         """Exactly `steps` steps, with fillers if the rows are fewer than the batches.
 
         If the rows need more batches, the spare ones are left out: random ones, or the last.
-        A `dealer` replaces our own dealing. Steps that come `first` start with the worst batches.
+        `to_steps` replaces our own grouping. Steps that come `first` start with the worst batches.
         """
         settings, per_step = self.settings, self.settings.batches_per_step
         rows, bounds = self._cut(max(min(steps * per_step, self.size), self.fewest), rng)
@@ -122,8 +121,10 @@ class RowsToBatch:
         fillers = (0, steps * per_step - len(costs))
         costs, widths, sizes = (np.pad(x, fillers) for x in (costs, widths, np.diff(bounds)))
         grid = np.arange(len(costs)).reshape(steps, per_step)
-        if settings.shuffle:
-            grid = dealer(costs, widths) if dealer else self._deal(grid, costs, widths, sizes, rng)
+        if settings.shuffle and to_steps:
+            grid = to_steps(costs, widths)
+        elif settings.shuffle:
+            grid = self._to_steps(grid, costs, widths, sizes, rng)
         if settings.shuffle and first:
             row_costs = row_widths[:, 0] if row_widths.shape[1] == 1 else self.table.costs[rows]
             longest = np.searchsorted(bounds, np.argmax(row_costs), "right") - 1
@@ -142,7 +143,7 @@ class RowsToBatch:
         """The cost and the width of each batch. They are those that `stays` picked from the cut."""
         return batch_costs(row_widths, bounds, self.settings.cost)
 
-    def _deal(
+    def _to_steps(
         self,
         in_order: np.ndarray,
         costs: np.ndarray,

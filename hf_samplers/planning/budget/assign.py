@@ -1,6 +1,6 @@
 """Which batches share a step, in what order the steps run, and which rank gets which batch.
 
-A grid is an array of batch numbers with one line per step.
+A grid is an array of batch numbers with one row per step.
 """
 
 import numpy as np
@@ -15,10 +15,10 @@ def _descending(batches: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return np.take_along_axis(batches, np.argsort(-keys[batches], kind="stable"), axis=-1)
 
 
-def _shuffled(lines: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
-    """Each line in an order of its own."""
-    order = np.argsort(rng.random_sample(lines.shape), kind="stable")
-    return np.take_along_axis(lines, order, axis=1)
+def _shuffled(members: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
+    """Each row of the array in an order of its own."""
+    order = np.argsort(rng.random_sample(members.shape), kind="stable")
+    return np.take_along_axis(members, order, axis=1)
 
 
 def by_cost(costs: np.ndarray, per_step: int) -> np.ndarray:
@@ -48,8 +48,8 @@ def by_rounds(costs: np.ndarray, settings: Settings) -> np.ndarray:
     rounds = np.argsort(-costs, kind="stable").reshape(-1, settings.num_replicas)
     steps = len(costs) // settings.batches_per_step
     # Steps are evened out just as ranks are: the lightest so far takes the costliest round.
-    dealt = onto_ranks(costs[rounds[None, :, 0]], steps).reshape(-1, steps)
-    return rounds[dealt.T].reshape(steps, -1)
+    assigned = onto_ranks(costs[rounds[None, :, 0]], steps).reshape(-1, steps)
+    return rounds[assigned.T].reshape(steps, -1)
 
 
 def refine(
@@ -68,24 +68,26 @@ def refine(
     spread = np.abs(sizes * steps * per_step - sizes.sum()).sum() / (sizes.sum() * grid.size)
     half = per_step // 2
 
-    def badness(lines: np.ndarray) -> np.ndarray:
-        ascending = np.sort(prices[lines])
+    def badness(members: np.ndarray) -> np.ndarray:
+        ascending = np.sort(prices[members])
         price = ascending.sum(axis=-1)
         # The rows of a step must not depend on the ranks, so it has to suit both of the
-        # layouts that wait most: two batches on each rank, and one.
+        # jobs that wait most: two batches on each rank, and one.
         paired = (ascending[..., :half] + ascending[..., : -half - 1 : -1]).max(axis=-1) * half
         paid = 0.8 * paired + 0.2 * ascending[..., -1] * per_step
-        drift = (sizes[lines].sum(axis=-1) * row_price - price) / (step_price * max(spread, 0.01))
+        drift = (sizes[members].sum(axis=-1) * row_price - price) / (step_price * max(spread, 0.01))
         return paid / step_price + _DRIFT_PENALTY * drift * drift
 
-    grid, pairs, trial = grid.copy(), np.arange(steps // 2), np.arange(4)[:, None]
+    grid = grid.copy()
+    pairs = np.arange(steps // 2)
+    swaps = np.arange(4)[:, None]
     for _ in range(min(300, grid.size // 2, 500_000 // grid.size)):
         chosen = rng.permutation(steps)[: 2 * len(pairs)].reshape(2, -1)
-        lines = np.repeat(grid[chosen][:, None], len(trial) + 1, axis=1)
-        places = rng.randint(per_step, size=(len(trial), len(pairs)), dtype=np.int64)
-        lines[:, trial + 1, pairs, places] = lines[::-1, trial + 1, pairs, places]
-        first, second = badness(lines)
-        grid[chosen] = lines[:, np.argmin(first + second, axis=0), pairs]
+        members = np.repeat(grid[chosen][:, None], len(swaps) + 1, axis=1)
+        places = rng.randint(per_step, size=(len(swaps), len(pairs)), dtype=np.int64)
+        members[:, swaps + 1, pairs, places] = members[::-1, swaps + 1, pairs, places]
+        first, second = badness(members)
+        grid[chosen] = members[:, np.argmin(first + second, axis=0), pairs]
     return grid
 
 
@@ -141,7 +143,7 @@ def without_idle_steps(grid: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def onto_ranks(costs: np.ndarray, num_replicas: int) -> np.ndarray:
-    """For costs of shape (steps, batches), each step's dealing order that evens out the ranks."""
+    """For costs of shape (steps, batches), the order in each step that evens out the ranks."""
     order = np.argsort(-costs, kind="stable")
     loads = np.zeros((len(costs), num_replicas))
     for start in range(0, costs.shape[1], num_replicas):

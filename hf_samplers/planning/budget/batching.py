@@ -1,4 +1,4 @@
-"""Three ways to make batches of a set of rows: by class, by packing, and within windows."""
+"""Three ways to make batches of a set of rows: by bucket, by packing, and within windows."""
 
 import math
 from functools import cached_property, partial
@@ -10,8 +10,8 @@ from ..buckets import shuffle_within
 from ..cost import total
 from ..settings import Settings
 from ..table import CostTable
-from .chunks import are_many, cut_finer_roughly, cut_in_lanes, shuffle_at_once
-from .cut import cut_classes, cut_evenly, cut_finer, cut_sequence, splice
+from .chunks import are_many, cut_finer_roughly, cut_in_chunks, shuffle_at_once
+from .cut import cut_buckets, cut_evenly, cut_finer, cut_sequence, splice
 from .pack import pack, pack_tightly
 
 
@@ -24,23 +24,25 @@ class Batching(Protocol):
         """The rows in order, and their cut into `count` batches: from `fewest` to one per row."""
 
 
-class _ByClass:
-    """Batch shapes come from the class sizes alone, so they are cut once and refilled."""
+class _ByBucket:
+    """Batch shapes come from the bucket sizes alone, so they are cut once and refilled."""
 
     def __init__(self, table: CostTable, rows: np.ndarray | None, settings: Settings) -> None:
         self.settings = settings
-        self.tops = table.classes.tops
-        self.order, self.counts = table.classes.sort(rows)
-        if not settings.shuffle and self.tops.shape[1] == 1:
+        self.maxima = table.buckets.maxima
+        self.order, self.counts = table.buckets.sort(rows)
+        if not settings.shuffle and self.maxima.shape[1] == 1:
             self.order = self.order[np.argsort(-table.costs[self.order], kind="stable")]
-        many = are_many(self.tops, self.counts, settings)
+        many = are_many(self.maxima, self.counts, settings)
         self._shuffle = shuffle_at_once if many else shuffle_within
-        self._cut = partial(cut_in_lanes if many else cut_classes, self.tops, self.counts, settings)
+        self._cut = partial(
+            cut_in_chunks if many else cut_buckets, self.maxima, self.counts, settings
+        )
         self._finer = cut_finer_roughly if many else cut_finer
         self._shapes: dict[int, tuple[np.ndarray | slice, np.ndarray]] = {}
 
     def _shape(self, count: int) -> tuple[np.ndarray | slice, np.ndarray]:
-        """Which places of the class order make up the batches, and their cut."""
+        """Which places of the bucket order make up the batches, and their cut."""
         raise NotImplementedError
 
     def batches(self, count: int, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
@@ -51,7 +53,7 @@ class _ByClass:
         return rows[places], bounds
 
 
-class Grouped(_ByClass):
+class Grouped(_ByBucket):
     """Rows of like length share a batch."""
 
     @cached_property
@@ -64,7 +66,7 @@ class Grouped(_ByClass):
 
     def _shape(self, count: int) -> tuple[np.ndarray | slice, np.ndarray]:
         settings = self.settings
-        full = total(self.tops[self.counts > 0]).max() * settings.most_rows
+        full = total(self.maxima[self.counts > 0]).max() * settings.most_rows
         if settings.max_tokens is None and settings.num_replicas == 1:
             # No rank waits for another, so nothing is gained by uneven row counts.
             return slice(None), cut_evenly(len(self.order), count)
@@ -80,18 +82,18 @@ class Grouped(_ByClass):
             return bounds
         middle = (bounds[-3] + bounds[-1] + 1) // 2
         first = np.searchsorted(np.cumsum(self.counts), middle, "right")
-        width = total(self.tops[first:][self.counts[first:] > 0].max(axis=0))
+        width = total(self.maxima[first:][self.counts[first:] > 0].max(axis=0))
         if middle < bounds[-2] and (bounds[-1] - middle) * width <= self.settings.budget:
             return np.concatenate([bounds[:-2], [middle, bounds[-1]]])
         return bounds
 
 
-class Packed(_ByClass):
+class Packed(_ByBucket):
     """Nothing is padded, so each batch takes rows of every length."""
 
     @cached_property
     def _costs(self) -> np.ndarray:
-        return np.repeat(self.tops[:, 0], self.counts)
+        return np.repeat(self.maxima[:, 0], self.counts)
 
     @cached_property
     def _tightest(self) -> np.ndarray:
@@ -117,7 +119,7 @@ class Windowed:
         self.settings = settings
         self.rows = rows
         if window > 1 and settings.cost != "sum":
-            self.rows = _sort_windows(rows, table.classes.ids[rows], window)
+            self.rows = _sort_windows(rows, table.buckets.ids[rows], window)
         self._cut = partial(cut_sequence, table.widths[self.rows], settings)
 
     @cached_property

@@ -17,12 +17,16 @@ def cut_evenly(rows: int, count: int) -> np.ndarray:
     return index * (rows // count) + np.minimum(index, rows % count)
 
 
-def cut_classes(
-    tops: np.ndarray, counts: np.ndarray, settings: Settings, aim: float = math.inf, least: int = 1
+def cut_buckets(
+    maxima: np.ndarray,
+    counts: np.ndarray,
+    settings: Settings,
+    aim: float = math.inf,
+    least: int = 1,
 ) -> np.ndarray:
-    """Fill batches class by class, each as near to the cost `aim` as the limits allow.
+    """Fill batches bucket by bucket, each as near to the cost `aim` as the limits allow.
 
-    The cut holds for any rows of those classes, and takes time by classes, not by rows.
+    The cut holds for any rows of those buckets, and takes time by buckets, not by rows.
     """
     budget, most_rows = settings.budget, settings.most_rows
 
@@ -32,7 +36,7 @@ def cut_classes(
 
     runs: list[tuple[int, int]] = []  # rows in a batch, and how many such batches
     open_rows, open_top = 0, [0.0]
-    for top, left in zip(tops[counts > 0].tolist(), counts[counts > 0].tolist(), strict=True):
+    for top, left in zip(maxima[counts > 0].tolist(), counts[counts > 0].tolist(), strict=True):
         if open_rows:
             open_top = list(map(max, open_top, top))
             room = max(0, capacity(math.fsum(open_top)) - open_rows)
@@ -51,7 +55,9 @@ def cut_classes(
 
 def cut_sequence(widths: np.ndarray, settings: Settings, aim: float = math.inf) -> np.ndarray:
     """Fill batches up to the cost `aim` with rows in the order given, whatever their widths."""
-    pieces, start, span = [], 0, _CHUNK
+    pieces = []
+    start = 0
+    span = _CHUNK
     while start < len(widths):
         part = widths[start : start + span].astype(np.float64)
         starts = _follow(_reach(part, min(aim, settings.budget), settings))
@@ -106,14 +112,14 @@ def cut_finer(
 ) -> np.ndarray:
     """Exactly `count` batches, by lowering `aim`, at which `cut` gives `coarse`."""
     fine, low = np.arange(coarse[-1] + 1), 0.0
-    trial = aim * 0.97 * (len(coarse) - 1) / count
+    guess = aim * 0.97 * (len(coarse) - 1) / count
     while aim - low > aim / 1000 and len(fine) - 1 > count:
-        bounds = cut(trial)
+        bounds = cut(guess)
         if len(bounds) - 1 <= count:
-            coarse, aim = bounds, trial
+            coarse, aim = bounds, guess
         else:
-            fine, low = bounds, trial
-        trial = (low + aim) / 2
+            fine, low = bounds, guess
+        guess = (low + aim) / 2
     return splice(fine, coarse, count)
 
 

@@ -39,7 +39,9 @@ def pack_tightly(costs: np.ndarray, settings: Settings) -> np.ndarray:
     failed, stride = count - 1, max(1, count // 200)
     close_enough = stride
     while (best := pack(costs, count, settings)) is None:
-        failed, count, stride = count, min(count + stride, len(costs)), stride * 2
+        failed = count
+        count = min(count + stride, len(costs))
+        stride = stride * 2
     while count - failed > close_enough:
         middle = (failed + count) // 2
         if (tighter := pack(costs, middle, settings)) is None:

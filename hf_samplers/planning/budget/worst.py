@@ -17,12 +17,12 @@ def worst_batches(
     copies = int(np.clip(budget // table.costs[longest], 1, most))
     batches = [([longest] * copies, float(copies * table.costs[longest]))]
     # Where only real tokens count, one long row can widen a batch of many short ones.
-    starts = [rows[:0]] + [rows[-1:]] * (settings.cost != "padded")
+    starts = [rows[:0]] if settings.cost == "padded" else [rows[:0], rows[-1:]]
     for start in starts:
-        line = np.concatenate([start, rows[:most]])[:most]
-        padded, summed = by_kind(table.widths[line].astype(np.float64), settings.cost)
-        costs = np.maximum.accumulate(padded).sum(axis=1) * np.arange(1, len(line) + 1)
+        chosen = np.concatenate([start, rows[:most]])[:most]
+        padded, summed = by_kind(table.widths[chosen].astype(np.float64), settings.cost)
+        costs = np.maximum.accumulate(padded).sum(axis=1) * np.arange(1, len(chosen) + 1)
         costs += np.cumsum(summed.sum(axis=1))
         count = max(1, int(np.searchsorted(costs, budget, "right")))
-        batches.append((line[:count].tolist(), float(costs[count - 1])))
+        batches.append((chosen[:count].tolist(), float(costs[count - 1])))
     return batches

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..conflicts import without_mixture
-from ..settings import MAX_ROWS, Settings
+from ..settings import MAX_ROWS, Settings, without_mixture
 from ..table import CostTable
 from .mixture import Mixture, Sources
 
@@ -26,6 +25,12 @@ def check_weights(weights: Any, rows: int) -> np.ndarray:
             f"weights must be finite and not negative, but row {bad[0]} has {array[bad[0]]}."
         )
     return array.astype(np.float64)
+
+
+def _positive_weights(weights: np.ndarray) -> int:
+    if not weights.any():
+        raise ValueError("All weights are 0. Give at least one row a positive weight.")
+    return int(np.count_nonzero(weights))
 
 
 def _mixture(
@@ -65,7 +70,9 @@ class Draw:
         weights: np.ndarray | None,
         sources: Sources | None = None,
     ) -> None:
-        self.table, self.settings, self.weights = table, settings, weights
+        self.table = table
+        self.settings = settings
+        self.weights = weights
         candidates = len(table) - len(table.dropped)
         if candidates == 0:
             raise ValueError(f"No row is left: {table.describe_oversize()}. Raise the limit.")
@@ -79,16 +86,14 @@ class Draw:
             self.replacement = weights is not None or self.count > candidates
         self.takes_all = weights is None and not self.replacement and self.count == candidates
         if weights is not None:
-            candidates = int(np.count_nonzero(weights[table.kept]))
-            if candidates == 0:
-                raise ValueError("All weights are 0. Give at least one row a positive weight.")
-            if not self.replacement:
-                self.count = settings.num_samples or candidates
-        if not self.replacement and self.count > candidates:
-            raise ValueError(
-                f"num_samples={self.count} rows can't be drawn from {candidates} without "
-                "replacement. Lower num_samples, or set replacement=True."
-            )
+            candidates = _positive_weights(weights[table.kept])
+        if not self.replacement:
+            self.count = settings.num_samples or candidates
+            if self.count > candidates:
+                raise ValueError(
+                    f"num_samples={self.count} rows can't be drawn from {candidates} without "
+                    "replacement. Lower num_samples, or set replacement=True."
+                )
         self.copies = round(self.count * settings.repeats)
         if self.copies > MAX_ROWS:
             raise ValueError(
@@ -129,7 +134,7 @@ class Draw:
         """
         if self.mixture is not None:
             return self.mixture.rows(rng)
-        rows, _ = self.table.classes.sort(rng.permutation(np.flatnonzero(self._expected)))
+        rows, _ = self.table.buckets.sort(rng.permutation(np.flatnonzero(self._expected)))
         ends = np.cumsum(self._expected[rows])
         index = np.arange(self.count)
         if self.replacement:
@@ -159,7 +164,7 @@ class Draw:
 
 
 def copies_apart(rows: np.ndarray, layers: int) -> list[np.ndarray]:
-    """Deal equal rows to different layers, keeping the order within each."""
+    """Put equal rows in different layers, keeping the order within each."""
     if layers == 1:
         return [rows]
     layer_of = np.empty(len(rows), np.int64)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import cost, seeds
-from ..buckets import classify, shuffle_within
+from ..buckets import shuffle_within, to_buckets
 from ..settings import Settings
 from ..table import CostTable
 
@@ -49,8 +49,8 @@ class Mixture:
         self._base = np.repeat(rows, self._copies[ids])
         # The rows lie by source and then by length, and the extra draws are spread along them.
         tokens = self._tokens[rows]
-        lengths = classify(np.maximum(tokens, tokens[tokens > 0].min())[:, None], 0.01, 1)
-        keys = ids.astype(np.int64) * len(lengths.tops) + lengths.ids
+        lengths = to_buckets(np.maximum(tokens, tokens[tokens > 0].min())[:, None], 0.01, 1)
+        keys = ids.astype(np.int64) * len(lengths.maxima) + lengths.ids
         self._order = rows[np.argsort(keys, kind="stable")]
         self._alike = np.unique(keys, return_counts=True)[1]
         self._proven, found = self._pick(seeds.generator(settings.seed, seeds.MIXTURE), _TRIES)
@@ -111,9 +111,7 @@ def _shares(names: tuple[str, ...], tokens: np.ndarray, settings: Settings) -> n
             f"mixture_shares has no share for {_few(missing)}. Give every source one; 0 leaves "
             "it out."
         )
-    if empty := [
-        name for name, held in zip(names, tokens, strict=True) if given[name] and not held
-    ]:
+    if empty := [name for source, name in enumerate(names) if given[name] and not tokens[source]]:
         raise ValueError(
             f"The rows of {_few(empty)} are all empty or dropped, so they can't have a share of "
             "the tokens. Give them a share of 0, or raise the limit that drops them."
@@ -122,7 +120,8 @@ def _shares(names: tuple[str, ...], tokens: np.ndarray, settings: Settings) -> n
 
 
 def _few(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" * (len(names) > 20))
+    shown = ", ".join(map(repr, names[:20]))
+    return f"{shown} and {len(names) - 20} more" if len(names) > 20 else shown
 
 
 def _draws(shares: np.ndarray, means: np.ndarray, count: int) -> np.ndarray:

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from .. import cost
-from ..buckets import Classes, shuffle_within
+from ..buckets import Buckets, shuffle_within
 from ..budget.arrange import RowsToBatch
 from ..plan import Batches, Shapes
 from ..settings import Settings
 from ..table import CostTable
-from .search import Layout, choose, prices, refit, width_numbers
+from .search import ShapeChoice, choose, prices, refit, width_numbers
 
 _ALWAYS_ENOUGH = 3  # two shapes that are one row apart, and one for the rows that run alone
 
@@ -27,34 +27,34 @@ class ShapedRows(RowsToBatch):
     ) -> None:
         super().__init__(table, settings, rows)
         shared = rows[~np.isin(rows, self.alone)]
-        lengths, layout = table.lengths[shared], None
+        lengths, choice = table.lengths[shared], None
         if like is not None and len(lengths):
-            layout = refit(like.layout, lengths, len(self.alone), settings)
-        self.layout: Layout = layout or self._choose(lengths, is_rest=like is not None)
-        self.shapes: Shapes = like.shapes if like and layout else self._listed()
+            choice = refit(like.choice, lengths, len(self.alone), settings)
+        self.choice: ShapeChoice = choice or self._choose(lengths, is_rest=like is not None)
+        self.shapes: Shapes = like.shapes if like and choice else self._listed()
         self._sizes, self._widths = self._batches()
-        ids = width_numbers(lengths, self.layout.widths)
-        order, self._counts = Classes(ids, self.layout.widths).sort(None)
+        ids = width_numbers(lengths, self.choice.widths)
+        order, self._counts = Buckets(ids, self.choice.widths).sort(None)
         self._order = shared[order]
         if not settings.shuffle:
             self._order = shared[np.lexsort((-table.costs[shared], ids))]
 
-    def _choose(self, lengths: np.ndarray, is_rest: bool) -> Layout:
+    def _choose(self, lengths: np.ndarray, is_rest: bool) -> ShapeChoice:
         settings, alone = self.settings, len(self.alone)
         if not len(lengths):
-            return Layout(lengths, [])
+            return ShapeChoice(lengths, [])
         assert settings.max_shapes is not None
         for most in range(settings.max_shapes, max(settings.max_shapes, _ALWAYS_ENOUGH) + 1):
             shapes = most - (alone > 0)
-            if layout := shapes and choose(lengths, shapes, alone, settings, is_rest):
+            if choice := shapes and choose(lengths, shapes, alone, settings, is_rest):
                 break
-        if most > settings.max_shapes or not layout:
+        if most > settings.max_shapes or not choice:
             raise ValueError(
                 f"max_shapes={settings.max_shapes} is too few for {self.size} rows to come out "
                 f"even in steps of {settings.batches_per_step} batches that use the budget. "
                 f"The smallest that works is max_shapes={most}."
             )
-        return layout
+        return choice
 
     @property
     def _alone_width(self) -> np.ndarray:
@@ -63,18 +63,17 @@ class ShapedRows(RowsToBatch):
 
     def _listed(self) -> Shapes:
         shapes = [(1, self._alone_width)] if len(self.alone) else []
-        shapes += [(rows, self.layout.widths[width]) for width, rows in self.layout.shapes]
+        shapes += [(rows, self.choice.widths[width]) for width, rows in self.choice.shapes]
         return Shapes(np.array([rows for rows, _ in shapes]), np.array([top for _, top in shapes]))
 
     def _batches(self) -> tuple[np.ndarray, np.ndarray]:
         """Each batch's rows, and what one of them costs."""
-        sizes, numbers, times = np.array(self.layout.runs, np.int64).reshape(-1, 3).T
-        price = prices(self.layout.widths[numbers], self.settings)
+        sizes, numbers, times = np.array(self.choice.runs, np.int64).reshape(-1, 3).T
+        price = prices(self.choice.widths[numbers], self.settings)
         alone_price = prices(self._alone_width[None], self.settings)
         times = np.append(len(self.alone), times)
-        return np.repeat(np.append(1, sizes), times), np.repeat(
-            np.append(alone_price, price), times
-        )
+        sizes, price = np.append(1, sizes), np.append(alone_price, price)
+        return np.repeat(sizes, times), np.repeat(price, times)
 
     @property
     def fewest(self) -> int:
@@ -85,7 +84,7 @@ class ShapedRows(RowsToBatch):
         return (self.fewest + spare) // self.settings.batches_per_step
 
     def planned(self, rng: np.random.RandomState, left_out: np.ndarray) -> Batches:
-        """All its steps. `left_out` are rows that the epoch still owes besides."""
+        """All its steps. `left_out` are further rows of the epoch that don't run."""
         assert self.rows is not None
         plan = Batches.in_order(self.rows[:0], self._sizes[:0], self.settings.batches_per_step)
         if steps := self.whole_steps():

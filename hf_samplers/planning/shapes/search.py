@@ -7,11 +7,12 @@ that holds it, and fills up the last batch of a wider one where that has room.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from .. import cost
-from ..buckets import classify
+from ..buckets import to_buckets
 from ..settings import Settings
 
 _TOLERANCE = 0.005  # between the widths that are tried
@@ -24,7 +25,7 @@ Run = tuple[int, int, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ShapeChoice:
     """The batches that the rows, widest first, are cut into. Only `drop_last` leaves rows over."""
 
     widths: np.ndarray  # (widths, K)
@@ -46,57 +47,57 @@ def prices(widths: np.ndarray, settings: Settings) -> np.ndarray:
 def width_numbers(lengths: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """For each row, the narrowest of the nested `widths` that holds it."""
     numbers = np.full(len(lengths), len(widths) - 1, np.int16)
-    for column, tops in zip(lengths.T, widths.T, strict=True):
-        holders = len(tops) - np.searchsorted(tops[::-1], column)
+    for column, maxima in zip(lengths.T, widths.T, strict=True):
+        holders = len(maxima) - np.searchsorted(maxima[::-1], column)
         np.minimum(numbers, holders - 1, out=numbers, casting="unsafe")
     return numbers
 
 
 def choose(
     lengths: np.ndarray, shapes: int, others: int, settings: Settings, at_any_cost: bool
-) -> Layout | None:
+) -> ShapeChoice | None:
     """At most `shapes` shapes, whose batches make whole steps together with `others` more.
 
     One shape may need very small batches for that, which are taken only `at_any_cost`.
     """
-    tops, counts = _levels(lengths, settings)
-    if (price := prices(tops[:1], settings)[0]) > settings.budget:
+    maxima, counts = _levels(lengths, settings)
+    if (price := prices(maxima[:1], settings)[0]) > settings.budget:
         raise ValueError(
-            f"With max_shapes, one shape holds the longest of every column, {tops[0].tolist()}, "
+            f"With max_shapes, one shape holds the longest of every column, {maxima[0].tolist()}, "
             f"and that costs {price:.15g}. Raise the budget to that, or truncate the rows."
         )
     # The narrowest width takes two shapes, one row apart, so that the rows come out even.
     most = shapes if settings.drop_last else max(1, shapes - 1)
-    for firsts in _best_widths(prices(tops, settings), counts, min(most, _MOST_WIDTHS)):
-        widths, sizes = tops[firsts], np.add.reduceat(counts, firsts).tolist()
+    for firsts in _best_widths(prices(maxima, settings), counts, min(most, _MOST_WIDTHS)):
+        widths, sizes = maxima[firsts], np.add.reduceat(counts, firsts).tolist()
         if settings.drop_last:
             runs, left = _fill(_capacities(widths, math.inf, settings), sizes)
             # What is left over comes from the shortest rows, and must not always be the same.
             enough = sum(count for *_, count in runs) + others >= settings.batches_per_step
             if (2 * left <= sizes[-1] and enough) or len(sizes) == 1:
-                return Layout(widths, runs)
+                return ShapeChoice(widths, runs)
         elif exact := _exact_runs(widths, sizes, shapes, others, settings, at_any_cost):
-            return Layout(widths, exact)
-    return Layout(tops[:1], [(1, 0, len(lengths))]) if at_any_cost else None
+            return ShapeChoice(widths, exact)
+    return ShapeChoice(maxima[:1], [(1, 0, len(lengths))]) if at_any_cost else None
 
 
 def _levels(lengths: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     """Nested widths to choose from, widest first, and the rows that belong to each."""
     columns = cost.padded(lengths, settings).T
-    ids = [classify(np.maximum(column, 1)[:, None], _TOLERANCE, 1).ids for column in columns]
+    ids = [to_buckets(np.maximum(column, 1)[:, None], _TOLERANCE, 1).ids for column in columns]
     # A row ranks by the column in which the fewest rows are longer.
     longer = [np.cumsum(tally) - tally for tally in map(np.bincount, ids)]
     edges = np.unique(np.concatenate(longer))
     edges = edges[:: math.ceil(len(edges) / _MOST_LEVELS)]
     tables = [(np.searchsorted(edges, each, "right") - 1).astype(np.int16) for each in longer]
     level = np.minimum.reduce([table[each] for table, each in zip(tables, ids, strict=True)])
-    tops = np.zeros((len(columns), len(edges)), columns.dtype)
-    for top, column in zip(tops, columns, strict=True):
+    maxima = np.zeros((len(columns), len(edges)), columns.dtype)
+    for top, column in zip(maxima, columns, strict=True):
         np.maximum.at(top, level, column)
         top[top == 0] = top[top > 0].min(initial=top.max())  # a batch is never 0 wide
-    tops = np.unique(np.maximum.accumulate(tops.T[::-1]).astype(np.int64), axis=0)[::-1]
-    counts = np.bincount(width_numbers(lengths, tops), minlength=len(tops))
-    return tops[counts > 0], counts[counts > 0]
+    maxima = np.unique(np.maximum.accumulate(maxima.T[::-1]).astype(np.int64), axis=0)[::-1]
+    counts = np.bincount(width_numbers(lengths, maxima), minlength=len(maxima))
+    return maxima[counts > 0], counts[counts > 0]
 
 
 def _best_widths(price: np.ndarray, counts: np.ndarray, most: int) -> Iterator[list[int]]:
@@ -126,15 +127,23 @@ def _capacities(widths: np.ndarray, aim: float, settings: Settings) -> list[int]
 
 def _fill(capacities: list[int], sizes: list[int]) -> tuple[list[Run], int]:
     """Full batches for `sizes` rows of each width, and how many rows are left over."""
-    runs, due, left = [], 0, sum(sizes)
+    runs = []
+    due = 0
+    left = sum(sizes)
     for width, (rows, size) in enumerate(zip(capacities, sizes, strict=True)):
         due += size
         count = max(0, -(-due // rows))
-        runs += [(rows, width, min(count, left // rows))] if count and left >= rows else []
+        if count and left >= rows:
+            runs.append((rows, width, min(count, left // rows)))
         if count * rows > left:
             return runs, left % rows
         due, left = due - count * rows, left - count * rows
     return runs, left
+
+
+def _batches_needed(widths: np.ndarray, sizes: list[int], settings: Settings, aim: float) -> int:
+    runs, left = _fill(_capacities(widths, aim, settings), sizes)
+    return sum(count for *_, count in runs) + (left > 0)
 
 
 def _exact_runs(
@@ -146,12 +155,10 @@ def _exact_runs(
     at_any_cost: bool,
 ) -> list[Run] | None:
     """Batches of about equal cost that hold every row, in as few whole steps as can be."""
-
-    def needed(aim: float) -> int:
-        runs, left = _fill(_capacities(widths, aim, settings), sizes)
-        return sum(count for *_, count in runs) + (left > 0)
-
-    rows, last, per_step = sum(sizes), len(sizes) - 1, settings.batches_per_step
+    needed = partial(_batches_needed, widths, sizes, settings)
+    rows = sum(sizes)
+    last = len(sizes) - 1
+    per_step = settings.batches_per_step
     count = needed(math.inf)
     count += -(count + others) % per_step
     if count >= rows:  # fillers make up the rest
@@ -170,12 +177,14 @@ def _exact_runs(
     if not 0 < count <= rows <= sizes[last]:
         return None
     size, larger = divmod(rows, count)
-    return runs + [
-        run for run in [(size + 1, last, larger), (size, last, count - larger)] if run[2]
-    ]
+    if larger:
+        runs.append((size + 1, last, larger))
+    return [*runs, (size, last, count - larger)]
 
 
-def refit(given: Layout, lengths: np.ndarray, others: int, settings: Settings) -> Layout | None:
+def refit(
+    given: ShapeChoice, lengths: np.ndarray, others: int, settings: Settings
+) -> ShapeChoice | None:
     """Batches of the `given` shapes for other rows, if some add up to exactly those."""
     numbers = sorted({width for width, _ in given.shapes})
     widths = given.widths[numbers]
@@ -187,21 +196,33 @@ def refit(given: Layout, lengths: np.ndarray, others: int, settings: Settings) -
     capacities = [max(rows for at, rows in shapes if at == width) for width in range(len(widths))]
     runs, left = _fill(capacities, sizes)
     if settings.drop_last:
-        return Layout(widths, runs)
+        return ShapeChoice(widths, runs)
+    exact = _without_remainder(runs, left, shapes, sizes, others, settings.batches_per_step)
+    return None if exact is None else ShapeChoice(widths, exact)
+
+
+def _without_remainder(
+    runs: list[Run],
+    left: int,
+    shapes: list[tuple[int, int]],
+    sizes: list[int],
+    others: int,
+    per_step: int,
+) -> list[Run] | None:
+    """Undo the last few batches, and look for others that add up to their rows and those `left`."""
     full = np.repeat(np.reshape(runs, (-1, 3))[:, :2], [run[2] for run in runs], axis=0).tolist()
-    per_step = settings.batches_per_step
-    fewest = len(full) + (left > 0) + -(len(full) + (left > 0) + others) % per_step
-    # Undo the last few batches, and look for others that add up to their rows and those left.
+    fewest = len(full) + (left > 0)
+    fewest += -(fewest + others) % per_step
     for count in (fewest, fewest + per_step, fewest + 2 * per_step):
         for undone in (0, 2, 8, 32):
             kept = full[: max(0, len(full) - undone)]
             start = sum(rows for rows, _ in kept)
             widest = np.searchsorted(np.cumsum(sizes), start, "right")
             usable = {rows: width for width, rows in shapes if width <= widest}
-            found = _add_up(list(usable), count - len(kept), len(lengths) - start)
+            found = _add_up(list(usable), count - len(kept), sum(sizes) - start)
             if found is not None:
                 batches = kept + [[rows, usable[rows]] for rows in found]
-                return Layout(widths, [(rows, width, 1) for rows, width in batches])
+                return [(rows, width, 1) for rows, width in batches]
     return None
 
 
