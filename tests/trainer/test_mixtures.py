@@ -85,5 +85,6 @@ def test_text_is_padded_while_patches_add_up(tmp_path):
         options = {"max_tokens_per_batch": 500, "num_train_epochs": 1, "batch_cost": cost}
         args = m.arguments(tmp_path, length_columns=columns, **options)
         steps.append(SortishTrainer(model, args, collate, data).train().global_step)
-        assert 400 < max(model.costs) <= 500 or cost == "padded"
+        assert max(model.costs) <= 500
+        assert max(model.costs) > 400 or cost == "padded"
     assert steps[0] < steps[1]

@@ -47,7 +47,9 @@ def test_plain_training_arguments_work(options, strategy, tmp_path, caplog):
     assert layout.startswith("skip_padding: flat.")
     planned = float(re.search(r"Useful share ([\d.]+)% \(random batching:", summary)[1]) / 100
     assert planned - 1e-3 <= metrics["train_useful_share"] <= 1
-    assert metrics["train_real_tokens_per_second"] > 0
+    # The steps take no longer than the whole run.
+    tokens = metrics["train_real_tokens_per_second"] * metrics["train_runtime"]
+    assert tokens > 0.99 * sum(map(len, DATA["input_ids"]))
 
 
 def test_the_options_parse_from_flags_json_and_yaml(tmp_path):
