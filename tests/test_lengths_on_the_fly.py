@@ -15,7 +15,7 @@ from datasets import Dataset
 
 from hf_samplers import TokenBudgetStream, read_lengths
 from hf_samplers.lengths import fetching
-from hf_samplers.lengths.fingerprint import fingerprint
+from hf_samplers.lengths.cache import fingerprint
 
 from . import models as m
 

@@ -42,22 +42,26 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def check_cost(value: Any) -> str | tuple[str, ...]:
+def check_cost(name: str, value: Any) -> str | tuple[str, ...]:
     given = value if isinstance(value, list | tuple) and value else [value]
-    kinds = tuple(check_choice("cost", kind, ("padded", "sum")) for kind in given)
+    kinds = tuple(check_choice(name, kind, ("padded", "sum")) for kind in given)
     return kinds if len(set(kinds)) > 1 else kinds[0]
 
 
-def check_shares(value: Any) -> tuple[tuple[str, float], ...]:
+def check_scales(name: str, value: Any) -> tuple[float, ...]:
+    return tuple(check_positive(name, scale) for scale in np.atleast_1d(value).tolist())
+
+
+def check_shares(name: str, value: Any) -> tuple[tuple[str, float], ...]:
     is_pairs = isinstance(value, list | tuple) and all(np.shape(pair) == (2,) for pair in value)
     if not (isinstance(value, Mapping) or is_pairs):
-        raise TypeError(f"mixture_shares must be a dict from source to share, not {value!r}.")
+        raise TypeError(f"{name} must be a dict from source to share, not {value!r}.")
     by_name = {
-        str(name): check_positive(f"The share of {name!r}", share, or_zero=True)
-        for name, share in dict(value).items()
+        str(source): check_positive(f"The share of {source!r}", share, or_zero=True)
+        for source, share in dict(value).items()
     }
     if len(by_name) < len(value) or not any(by_name.values()):
         raise ValueError(
-            f"mixture_shares must name each source once and have a share above 0, not {value!r}."
+            f"{name} must name each source once and have a share above 0, not {value!r}."
         )
     return tuple(sorted(by_name.items()))

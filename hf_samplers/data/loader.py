@@ -75,7 +75,8 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
         """The rest of an epoch, on the host. This moves nothing."""
 
     @abstractmethod
-    def state_at(self, position: P) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches received so far: JSON-able, and equal on all ranks."""
 
     @abstractmethod
     def position_in(self, state: dict[str, Any]) -> P: ...
@@ -154,10 +155,6 @@ class StepLoader(DataLoader[Any], DataLoaderStateMixin, ABC, Generic[P]):
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch`. The current epoch keeps a loaded position."""
         self.cursor.set_epoch(epoch)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the batches received so far: JSON-able, and equal on all ranks."""
-        return self.state_at(self.position)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass yield the rows still due."""

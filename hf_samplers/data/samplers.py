@@ -185,7 +185,7 @@ class PlannedBatchSampler(Sampler[list[int]]):
         plan, stride = start.plan, self._stride
         for done in range(start.done, len(plan), stride):
             self.cursor.move(start, Position(start.within, done + stride))
-            yield plan.batch(done + (self.rank or 0)).tolist() or self.planner.filler_rows
+            yield plan.batch(done + (self.rank or 0)).tolist() or [self.planner.table.filler]
 
     @property
     def shapes(self) -> list[tuple[int, int | tuple[int, ...]]] | None:

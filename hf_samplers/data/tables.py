@@ -226,8 +226,8 @@ class TableLoader(StepLoader[Position]):
             rows = fetch_rows(scratch_copy(self.dataset), numbers)
         return Sample(rows, on_global_generators(self.collate_fn))
 
-    def state_at(self, position: Position) -> dict[str, Any]:
-        return position.state_dict()
+    def state_dict(self) -> dict[str, Any]:
+        return self.position.state_dict()
 
     def position_in(self, state: dict[str, Any]) -> Position:
         return self.batch_sampler.position_in(state, self.dataset)

@@ -44,7 +44,7 @@ def fetch_all(source: Any, read: RowReader) -> Shapes:
     """What `read` finds in every row, from the cache if that still holds."""
     if len(source) < _LEAST_CACHED:
         return _Measurement(source, read, workers=0).measure(np.arange(len(source)))
-    from .fingerprint import fingerprint  # imports Datasets
+    from .cache import fingerprint  # imports Datasets
 
     key = fingerprint((source, read))
     # What has no fingerprint may hold an open file, whose position the processes would share.

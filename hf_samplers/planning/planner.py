@@ -88,11 +88,6 @@ class Planner:
         return tuple(self.shapes.widths_for(np.array([len(batch_rows)]), longest)[0].tolist())
 
     @property
-    def filler_rows(self) -> list[int]:
-        """The rows that a filler runs. Under `max_shapes`, only one-row batches need fillers."""
-        return [self.table.filler]
-
-    @property
     def mixture(self) -> list[SourceShare]:
         """Each source's part in an epoch. Empty without a mixture."""
         return self.draw.mixture.summary if self.draw.mixture else []

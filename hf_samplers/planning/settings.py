@@ -1,11 +1,10 @@
 """Every setting that shapes a plan, checked once."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from ..base.validation import (
     check_bool,
@@ -13,6 +12,7 @@ from ..base.validation import (
     check_cost,
     check_int,
     check_positive,
+    check_scales,
     check_shares,
 )
 
@@ -26,6 +26,24 @@ STRATA_NEEDED = 4
 # Saved states name one of these. A change to any plan needs a new version, and the old one kept.
 # Version 2 has whole batches under drop_last, no step of fillers, and quick ways for large plans.
 PLANNER_VERSION = 2
+
+# Each check raises for a wrong value, and returns a right one as plain Python.
+_CHECKS: list[tuple[Callable[[str, Any], Any], list[str]]] = [
+    (partial(check_choice, choices=STRATEGIES), ["strategy"]),
+    (partial(check_choice, choices=("error", "drop", "alone")), ["oversize"]),
+    (check_bool, ["shuffle", "drop_last", "stock_tail", "replacement"]),
+    (check_int, ["pad_to_multiple_of", "sort_window"]),
+    (partial(check_int, least=0), ["seed"]),
+    (partial(check_int, most=MAX_BATCHES_PER_STEP), ["num_replicas", "accumulation_steps"]),
+    (partial(check_int, most=MAX_ROWS), ["batch_size", "max_batch_size", "num_samples"]),
+    (partial(check_int, most=MAX_ROWS), ["max_shapes", "agreed_steps"]),
+    (check_positive, ["max_tokens", "max_row_length", "quadratic_length"]),
+    (check_positive, ["repeats", "mixture_temperature"]),
+    (partial(check_positive, or_zero=True), ["length_tolerance"]),
+    (check_cost, ["cost"]),
+    (check_scales, ["length_scales"]),
+    (check_shares, ["mixture_shares"]),
+]
 
 
 @dataclass(frozen=True)
@@ -64,8 +82,12 @@ class Settings:
     planner: int = field(default=PLANNER_VERSION, compare=False)
 
     def __post_init__(self) -> None:
-        for name, value in self._checked().items():
-            object.__setattr__(self, name, value)
+        for check, names in _CHECKS:
+            for name in names:
+                value = getattr(self, name)
+                # None is allowed where it is the default.
+                if value is not None or getattr(Settings, name, ...) is not None:
+                    object.__setattr__(self, name, check(name, value))
         _check_strategy(self)
         if self.max_shapes:
             _check_shapes(self)
@@ -86,43 +108,6 @@ class Settings:
     def from_saved(cls, content: Mapping[str, Any]) -> "Settings":
         """From a part of a state, which may hold other keys too."""
         return cls(**{own.name: content[own.name] for own in fields(cls) if own.name in content})
-
-    def _checked(self) -> dict[str, Any]:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        checked: dict[str, Any] = {
-            "strategy": check_choice("strategy", self.strategy, STRATEGIES),
-            "oversize": check_choice("oversize", self.oversize, ("error", "drop", "alone")),
-            "cost": check_cost(self.cost),
-            "seed": check_int("seed", self.seed, least=0),
-            "shuffle": check_bool("shuffle", self.shuffle),
-            "drop_last": check_bool("drop_last", self.drop_last),
-            "stock_tail": check_bool("stock_tail", self.stock_tail),
-            "length_tolerance": check_positive(
-                "length_tolerance", self.length_tolerance, or_zero=True
-            ),
-            "pad_to_multiple_of": check_int("pad_to_multiple_of", self.pad_to_multiple_of),
-            "repeats": check_positive("repeats", self.repeats),
-        }
-        for name in ("num_replicas", "accumulation_steps"):
-            checked[name] = check_int(name, getattr(self, name), most=MAX_BATCHES_PER_STEP)
-        for name in ("batch_size", "max_batch_size", "num_samples", "max_shapes", "agreed_steps"):
-            if name in given:
-                checked[name] = check_int(name, given[name], most=MAX_ROWS)
-        for name in ("max_tokens", "max_row_length", "quadratic_length", "mixture_temperature"):
-            if name in given:
-                checked[name] = check_positive(name, given[name])
-        if "sort_window" in given:
-            checked["sort_window"] = check_int("sort_window", self.sort_window)
-        if "replacement" in given:
-            checked["replacement"] = check_bool("replacement", self.replacement)
-        if "mixture_shares" in given:
-            checked["mixture_shares"] = check_shares(self.mixture_shares)
-        if "length_scales" in given:
-            scales = np.atleast_1d(given["length_scales"]).tolist()
-            checked["length_scales"] = tuple(
-                check_positive("length_scales", scale) for scale in scales
-            )
-        return checked
 
     @property
     def batches_per_step(self) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -17,12 +17,8 @@ def _read_format_1(content: dict[str, Any]) -> dict[str, Any]:
     return {**content, "segments": segments}
 
 
-def _read_format_2(content: dict[str, Any]) -> dict[str, Any]:
-    return content
-
-
 # Each reader brings the content of one released format to today's keys.
-_READERS = {1: _read_format_1, 2: _read_format_2}
+_READERS: dict[int, Callable[[Any], dict[str, Any]]] = {1: _read_format_1, 2: dict}
 FORMAT = max(_READERS)
 
 

@@ -17,7 +17,7 @@ _SIZES = ("max_tokens_per_batch", "per_device_train_batch_size", "gradient_accum
 
 
 class _NoRetryError(torch.OutOfMemoryError):
-    """Worded so that Trainer's own retry, which would start the run over, lets it through."""
+    """Trainer's own retry would start the run over. It looks for phrases that these errors lack."""
 
 
 def is_out_of_memory(error: Exception) -> bool:

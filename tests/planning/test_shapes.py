@@ -37,7 +37,7 @@ def check_shapes(sampler, batches, lengths, setup):
         assert rows <= (options["max_batch_size"] or rows)
         assert not any(np.array(width) % options["pad_to_multiple_of"])
     for batch in batches:
-        batch = batch or sampler.planner.filler_rows
+        batch = batch or [sampler.planner.table.filler]
         assert (len(batch), sampler.width_of(batch)) in shapes
         assert (lengths[batch] <= sampler.width_of(batch)).all()
 

@@ -104,7 +104,8 @@ class StreamLoader(StepLoader[StreamPosition]):
     def settings(self) -> Settings:
         return self.dataset.settings
 
-    def state_at(self, position: StreamPosition) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
+        position = self.position
         content = {
             "epoch": position.epoch,
             "batches": position.taken,

@@ -11,8 +11,7 @@ from ..cost import total
 from ..settings import Settings
 from ..table import CostTable
 from .chunks import are_many, cut_finer_roughly, cut_in_chunks, shuffle_at_once
-from .cut import cut_buckets, cut_evenly, cut_finer, cut_sequence, splice
-from .pack import pack, pack_tightly
+from .cut import cut_buckets, cut_evenly, cut_finer, cut_sequence, pack, pack_tightly, splice
 
 
 class Batching(Protocol):
