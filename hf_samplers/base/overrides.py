@@ -14,6 +14,6 @@ def overriding(target: Any, **values: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in values:
+        for name in values.keys() - before.keys():
             own.pop(name, None)
         own.update(before)

@@ -63,6 +63,8 @@ class Ranks:
 
     def maximum(self, *numbers: int) -> list[int]:
         """The largest of each number."""
+        if self.group is None:
+            return list(map(int, numbers))
         return self.gather_numbers(*numbers).max(axis=0).astype(int).tolist()
 
     def any(self, value: bool) -> bool:

@@ -1,0 +1,201 @@
+"""Save the state that the user's code may change, so that a run of it can be undone."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+# Their objects manage themselves. We look only into their modules, and into those given as roots.
+_LIBRARIES = {"builtins", "logging", "threading", "numpy", "torch", "deepspeed", "hf_samplers"}
+_LIBRARIES |= {"accelerate", "datasets", "peft", "sentence_transformers", "transformers", "trl"}
+_DEPTH = 4
+_MOST_COPIED = 100_000  # items; a larger container is taken to hold data, not a tally
+_MOST_VISITED = 64  # items of a container whose own state is saved too
+_PLAIN = frozenset([type(None), bool, int, float, str])
+# torch's own bookkeeping, and the mark that Transformers leaves beside hooks that it installs.
+_LEFT_ALONE = frozenset([*vars(nn.Module()), "_output_capturing_hooks_installed"]) - {"training"}
+
+
+def library_of(thing: Any) -> str:
+    """The top-level package that defines a class or a function."""
+    while isinstance(thing, partial):
+        thing = thing.func
+    return (getattr(thing, "__module__", None) or "").partition(".")[0]
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Quantised layers, adapters and GPT-2's `Conv1D` count too."""
+    return "in_features" in vars(module) or "nf" in vars(module)
+
+
+class Snapshot:
+    """The attributes, buffers, containers, generators and closures reachable from `roots`.
+
+    Parameters are not saved, and neither is anything in `skip`. Large tensors are only listed in
+    `large`, for the caller to `save` those that change.
+    """
+
+    def __init__(self, *roots: Any, skip: Iterable[Any] = ()) -> None:
+        self._seen = {id(value) for value in skip}
+        self.large: list[Tensor] = []
+        self._restores: list[Callable[[], Any]] = []
+        self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+        self._roots = {id(root) for root in roots}
+        for root in roots:
+            self._visit(root, _DEPTH)
+
+    def save(self, tensor: Tensor) -> None:
+        self._tensors[id(tensor)] = tensor, tensor.detach().clone()
+
+    def restore(self) -> None:
+        for restore in self._restores:
+            restore()
+        for tensor, saved in self._tensors.values():
+            if tensor.shape != saved.shape:
+                tensor.data = saved.clone()
+            elif _differs(tensor, saved):
+                # In place, since FSDP may have cast it since. Through `data`, autograd won't mind.
+                tensor.data.copy_(saved)
+
+    def changed_buffer(self) -> str | None:
+        """The name of a buffer that has other values now. A table that has only grown is none."""
+        for module, name, saved in self._buffers:
+            buffer = getattr(module, name, None)
+            if buffer is not None and buffer.shape == saved.shape and _differs(buffer, saved):
+                return f"{type(module).__name__}.{name}"
+        return None
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if type(value) in _PLAIN or id(value) in self._seen or depth < 0:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor | np.ndarray):
+            self._save_array(value)
+        elif isinstance(value, nn.Module):
+            self._save_module(value)
+        elif isinstance(value, dict | list | set | deque | tuple):
+            self._save_container(value, depth)
+        elif isinstance(value, FunctionType | MethodType | partial):
+            self._save_function(value, depth)
+        elif restore := _generator_restorer(value):
+            self._restores.append(restore)
+        elif type(getattr(value, "__dict__", None)) is dict and (
+            id(value) in self._roots or _is_users(value)
+        ):
+            self._save_attributes(value, depth)
+
+    def _save_array(self, array: Any) -> None:
+        if type(array) is Tensor and not array.is_meta and array.layout == torch.strided:
+            keep = self.large.append if array.numel() > _MOST_COPIED else self.save
+            keep(array)
+        elif type(array) is np.ndarray and array.flags.writeable and array.size <= _MOST_COPIED:
+            self._restores.append(partial(np.copyto, array, array.copy()))
+
+    def _save_module(self, module: nn.Module) -> None:
+        for name in ("_buffers", "_modules"):
+            registry = vars(module)[name]
+            self._restores.append(partial(_refill, registry, dict(registry)))
+        for child in module.children():
+            self._visit(child, _DEPTH)
+        if is_linear(module):
+            return  # quantised ones set up their weights in their first pass, and must stay so
+        for name, buffer in module.named_buffers(recurse=False):
+            self._visit(buffer, 0)
+            if id(buffer) in self._tensors:
+                self._buffers.append((module, name, self._tensors[id(buffer)][1]))
+        # Distributed wrappers set themselves up in their first pass, and must stay so.
+        if library_of(type(module).forward) not in ("torch", "deepspeed"):
+            self._save_attributes(module, _DEPTH)
+
+    def _save_attributes(self, owner: Any, depth: int) -> None:
+        attributes, is_users = vars(owner), _is_users(owner)
+        saved = {name: value for name, value in attributes.items() if name not in _LEFT_ALONE}
+
+        def restore() -> None:
+            if is_users:
+                for name in attributes.keys() - saved.keys() - _LEFT_ALONE:
+                    del attributes[name]
+            attributes.update(saved)
+
+        self._restores.append(restore)
+        for value in saved.values():
+            self._visit(value, depth - 1)
+        for kind in type(owner).__mro__ if is_users else ():
+            if library_of(kind) not in _LIBRARIES:
+                for method in filter(callable, vars(kind).values()):
+                    self._visit(method, depth - 1)
+
+    def _save_container(self, container: Any, depth: int) -> None:
+        if len(container) > _MOST_COPIED:
+            return
+        is_plain = type(container).__module__ in ("builtins", "collections")
+        if is_plain and not isinstance(container, tuple):
+            self._restores.append(partial(_refill, container, copy.copy(container)))
+        if len(container) <= _MOST_VISITED:
+            for item in container.values() if isinstance(container, dict) else container:
+                self._visit(item, depth - 1)
+
+    def _save_function(self, function: Any, depth: int) -> None:
+        if isinstance(function, partial):
+            for part in (function.func, *function.args, *function.keywords.values()):
+                self._visit(part, depth - 1)
+        elif isinstance(function, MethodType):
+            self._visit(function.__self__, depth)
+        elif library_of(function) not in _LIBRARIES:
+            for cell in function.__closure__ or ():
+                with suppress(ValueError):  # the variable has no value yet
+                    value = cell.cell_contents
+                    self._restores.append(partial(setattr, cell, "cell_contents", value))
+                    self._visit(value, depth - 1)
+
+
+@contextmanager
+def restoring(*roots: Any) -> Iterator[None]:
+    """Undo what the block does to these objects."""
+    snapshot = Snapshot(*roots)
+    try:
+        yield
+    finally:
+        snapshot.restore()
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001 - nothing public tells
+
+
+def _is_users(value: Any) -> bool:
+    return library_of(type(value)) not in _LIBRARIES
+
+
+def _differs(tensor: Tensor, saved: Tensor) -> bool:
+    saved = saved.to(tensor)
+    return not bool(((tensor == saved) | (saved != saved)).all())
+
+
+def _refill(container: Any, saved: Any) -> None:
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(saved)
+    else:
+        container.extend(saved)
+
+
+def _generator_restorer(value: Any) -> Callable[[], Any] | None:
+    if type(value) is random.Random:
+        return partial(value.setstate, value.getstate())
+    if isinstance(value, np.random.RandomState | torch.Generator):
+        state: Any = value.get_state()
+        return partial(value.set_state, state)
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
