@@ -3,7 +3,8 @@
     python benchmarks/architectures.py [model type ...]
 
 Each model has two layers of width 32 and random weights, and runs in float32 without dropout.
-The trial sees one batch, and the gradient is taken on another with longer rows.
+`skip_padding` sees one batch, and the gradient is taken on another with longer rows. That is done
+with padding on the right, with padding on the left, and with a prefix that all rows share.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import transformers
 from tables import print_table
 from transformers import AutoConfig
 
-from hf_samplers.padding import skip_padding
+from hf_samplers import skip_padding
 
 VOCABULARY = 128
 # Each config takes those of these that it has.
@@ -49,6 +50,7 @@ LINEAR_ATTENTION = {
     "linear_num_value_heads": 4,
 }
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+ESM = {"mask_token_id": 4, "position_embedding_type": "rotary", "token_dropout": True}
 MODELS = {
     "CausalLM": {
         "bloom": {},
@@ -109,7 +111,7 @@ MODELS = {
         "xlm-roberta": {},
         "xlnet": {"d_head": 8},
     },
-    "MaskedLM": {"bert": {}},
+    "MaskedLM": {"bert": {}, "esm": ESM, "modernbert": {"local_attention": 16}, "roberta": {}},
     "TokenClassification": {"bert": {"num_labels": VOCABULARY}},
     "QuestionAnswering": {"bert": {}},
     "Seq2SeqLM": {
@@ -139,11 +141,14 @@ def build(kind: str, head: str, options: dict) -> torch.nn.Module:
     return getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
 
 
-def make_batch(head: str, lengths: list[int]) -> dict:
-    sizes = torch.tensor(lengths)
-    real = torch.arange(max(lengths)) < sizes[:, None]
-    ids = torch.randint(3, VOCABULARY, real.shape).where(real, 1)
-    batch = {"input_ids": ids, "attention_mask": real.long()}
+def make_batch(head: str, lengths: list[int], side: str, prefix: int) -> dict:
+    sizes = torch.tensor(lengths) + prefix
+    real = torch.arange(max(sizes)) < sizes[:, None]
+    ids = torch.randint(3, VOCABULARY, real.shape)
+    ids[:, :prefix] = ids[0, :prefix]
+    if side == "left":
+        ids, real = ids.flip(1), real.flip(1)
+    batch = {"input_ids": ids.where(real, 1), "attention_mask": real.long()}
     if head == "SequenceClassification":
         return batch | {"labels": sizes % 2}
     if head == "QuestionAnswering":
@@ -158,23 +163,26 @@ def gradient(model: torch.nn.Module, batch: dict) -> torch.Tensor:
     return torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])
 
 
-def measure(kind: str, head: str, options: dict) -> list[str]:
+def run(kind: str, head: str, options: dict, side: str, prefix: int = 0) -> tuple:
+    """The skipper, and the relative difference of its gradient from the padded one."""
     model = build(kind, head, options)
     stock = copy.deepcopy(model)
-    verdict = skip_padding(model, make_batch(head, [5, 40, 9, 3])).verdict
-    batch = make_batch(head, [7, 100, 21, 2, 60, 12, 33, 9])
+    skipper = skip_padding(model, make_batch(head, [5, 40, 9, 3], side, prefix))
+    batch = make_batch(head, [7, 100, 21, 2, 60, 12, 33, 9], side, prefix)
     ours, padded = gradient(model, batch), gradient(stock, batch)
-    unsupported_reason = (
-        verdict.reason if verdict.layout == "off" else verdict.reason.partition("; ")[2]
-    )
-    unsupported_reason = unsupported_reason.replace("`flat` was turned down because ", "").rstrip(
-        "."
-    )
+    return skipper, float((ours - padded).norm() / padded.norm())
+
+
+def measure(kind: str, head: str, options: dict) -> list[str]:
+    runs = [run(kind, head, options, *how) for how in (["right"], ["left"], ["right", 40])]
+    (right, _), (left, _), (shared, _) = runs
     return [
-        type(model).__name__,
-        f"`{verdict.layout}`" + ", through the head" * verdict.through_head,
-        f"{(ours - padded).norm() / padded.norm():.0e}",
-        unsupported_reason[:1].lower() + unsupported_reason[1:],
+        type(build(kind, head, options)).__name__,
+        f"`{right.layout}`",
+        f"`{left.layout}`",
+        "yes" if "computed once" in shared.reason else "",
+        "yes" if "on the labelled" in right.reason else "",
+        f"{max(error for _, error in runs):.0e}",
     ]
 
 
@@ -191,7 +199,17 @@ def main() -> None:
         if kind in kinds or not kinds
     ]
     print(f"Transformers {transformers.__version__}, torch {torch.__version__}\n")
-    print_table(["Model", "Layout", "Gradient's difference", "Why not a faster one"], lines)
+    print_table(
+        [
+            "Model",
+            "Right padding",
+            "Left padding",
+            "Shares prefixes",
+            "Head on labels",
+            "Difference",
+        ],
+        lines,
+    )
 
 
 if __name__ == "__main__":

@@ -146,6 +146,38 @@ def collate(rows):
     return batch
 
 
+def first_linear(model):
+    return next(one for one in model.modules() if isinstance(one, torch.nn.Linear | tf.Conv1D))
+
+
+class Tally(list):
+    """A dry run would undo what is added to a plain list."""
+
+
+def count_positions(*layers, most=np.inf, in_any_pass=False):
+    """A list that gets the positions of each pass with gradients through these layers.
+
+    A hook would make the model run padded, so each layer gets a subclass. Beyond `most` positions,
+    it runs out of memory.
+    """
+    seen = Tally()
+
+    def counting(kind):
+        class Counting(kind):
+            def forward(self, states):
+                if states.shape[:-1].numel() > most:
+                    raise torch.OutOfMemoryError("CUDA out of memory.")
+                if in_any_pass or torch.is_grad_enabled():
+                    seen.append(states.shape[:-1].numel())
+                return super().forward(states)
+
+        return Counting
+
+    for layer in layers:
+        layer.__class__ = counting(type(layer))
+    return seen
+
+
 def weights_of(model):
     return torch.cat([p.detach().flatten() for p in model.parameters()]).numpy()
 

@@ -20,7 +20,7 @@ from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
-_TIMEOUT = 240  # seconds
+_TIMEOUT = 100  # seconds
 _DIED = ("raised", "died", "", "died")
 _idle = []  # processes, each with its pipe, that wait for a call
 

@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 from ..base.digest import digest
 from ..base.rng import fork_rng
+from ..base.snapshot import restoring
 from ..batch import select_rows
-from ..loss.sample import SAMPLE_ROWS, Sample, scratch_copy
+from ..loss.sample import SAMPLE_ROWS, Sample
 from ..planning import advice, cost, seeds
 from ..planning.cursor import Cursor
 from ..planning.planner import Planner
@@ -80,16 +81,16 @@ def fetch_rows(dataset: Any, rows: list[int]) -> list[Any]:
 
 
 def dry_run_batch(dataset: Any, rows: list[int], collate: Collator) -> Any:
-    """These rows as a batch, made by a copy of the collator."""
+    """These rows as a batch, made without a trace in the collator."""
     return Sample(fetch_rows(dataset, rows), collate).collated(range(len(rows)))
 
 
 def _content_digest(dataset: Any) -> int | None:
     """Of the numbers and the text in a few rows. None if the rows are random."""
     numbers = np.unique(np.linspace(0, len(dataset) - 1, _COMPARED_ROWS).astype(int)).tolist()
-    digests, dataset = set(), scratch_copy(dataset)
+    digests = set()
     for seed in (0, 1):
-        with fork_rng(seed):
+        with fork_rng(seed), restoring(dataset):
             rows = [dataset[number] for number in numbers]
         leaves = tree_leaves([dict(row) if isinstance(row, Mapping) else row for row in rows])
         # Other objects may pickle differently in each process.
@@ -221,10 +222,11 @@ class TableLoader(StepLoader[Position]):
         table = self.planner.table
         numbers = table.kept[np.linspace(0, len(table.kept) - 1, SAMPLE_ROWS).astype(int)]
         longest = table.kept[np.argmax(table.costs[table.kept])]
-        with fork_rng(0):
+        with fork_rng(0), restoring(self.dataset):
             numbers = list(dict.fromkeys([int(longest), *numbers.tolist()]))
-            rows = fetch_rows(scratch_copy(self.dataset), numbers)
-        return Sample(rows, on_global_generators(self.collate_fn))
+            rows = fetch_rows(self.dataset, numbers)
+        size = self.settings.batch_size or self.settings.budget / max(table.costs[longest], 1e-9)
+        return Sample(rows, on_global_generators(self.collate_fn), size)
 
     def state_dict(self) -> dict[str, Any]:
         return self.position.state_dict()

@@ -2,15 +2,17 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from accelerate.utils import send_to_device
 from torch.nn.parallel import DistributedDataParallel
 
+from ..base.dry_run import dry_run
 from ..base.validation import check_choice
 from ..loss.counts import LOSS_UNITS, count_items, likely_units
 from ..loss.sample import Sample
-from ..loss.splitting import try_loss
+from ..loss.splitting import UsersLoss, find_rule
 from .step import Step
 from .world import World, check_epochs
 
@@ -70,7 +72,7 @@ class LoopWeighter:
             def loss(batch: Any, _: Any, bare: Any = bare) -> Any:
                 return bare(**send_to_device(batch, accelerator.device))["loss"]
 
-            rule = try_loss(bare, loss, sample, self._world, asked, "labels")
+            rule = find_rule(UsersLoss(bare, loss, partial(dry_run, bare)), sample, asked, "labels")
             if rule.splits:
                 return rule.unit
             if rule.splits is False and asked == "auto":

@@ -1,8 +1,8 @@
-"""Find out whether a loss splits over batches, and by which count, by running it."""
+"""Find out whether a loss splits over batches, and by which count, in a few dry runs of it."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,17 +11,21 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..base.dry_run import NoRandomness, in_eval_mode, is_out_of_memory
+from ..base.ranks import Ranks
+from ..base.rng import fork_rng
 from ..batch import tensor_in
-from ..padding.rehearsal import Steady, traceless
-from .counts import SHIFTED, count_items, likely_units
+from .counts import GIVEN, SHIFTED, count_items, likely_units
 from .sample import Sample
 
 # What to pass as num_items_in_batch: Trainer's count, twice that, none, or this number.
 Items = Literal["stock", "double", "none"] | int
-Loss = Callable[[Any, Items], torch.Tensor]
 
 _SHAKEN_TENSORS, _SHAKEN_UP_TO = 3, 2**22
 _MOST_ROWS = 4  # in a part
+# A loss that sorts its rows splits wherever they happen to be in order, so custom ones see more.
+_MORE_ROWS = 12
+_SMALL_BATCH = 2**15  # elements in its tensors; such a batch is taken to fit in memory
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class LossRule:
 
     unit: str  # the likeliest one, unless the loss splits
     label_key: str = "labels"
-    splits: bool | None = None  # None: the trial couldn't tell
+    splits: bool | None = None  # None: there is no evidence either way
     sees_padding: bool = False
     uses_count: bool = False  # it is a sum divided by num_items_in_batch
     recounts: bool = False  # Trainer's count is not the one that makes it the model's own mean
@@ -45,17 +49,35 @@ class LossRule:
         return count_items(inputs, given, self.unit, self.label_key)
 
 
-class _Watch(Steady):
-    """Notes a weighted mean, which a sample without the rare classes wouldn't show."""
+@dataclass(frozen=True)
+class UsersLoss:
+    model: nn.Module
+    compute: Callable[[Any, Items], torch.Tensor]
+    dry_run: Callable[[], AbstractContextManager]  # undoes what `compute` changes
+    is_custom: bool = True  # else it is the own loss of a model from Transformers
 
-    weighted_mean = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (functional.cross_entropy, functional.nll_loss) and kwargs:
-            weight, by_class = kwargs.get("weight"), not args[1].is_floating_point()
-            if weight is not None and by_class and kwargs.get("reduction") == "mean":
-                self.weighted_mean |= bool(weight.min() < weight.max())
-        return super().__torch_function__(func, types, args, kwargs)
+def find_rule(loss: UsersLoss, sample: Sample, asked: str, label_key: str) -> LossRule:
+    """Every rank calls this with the same sample, and gets the same rule.
+
+    `asked` is `auto`, or a unit that the user has named.
+    """
+    units = likely_units(sample.first_collated(range(len(sample.rows)), [0]), label_key)
+    if asked == "tokens":
+        units = [unit for unit in units if unit in ("tokens", SHIFTED)] or ["tokens"]
+    elif asked == "auto":
+        units = [*units, "sum"]
+    else:
+        units = [unit for unit in units if unit.endswith(asked)] or [asked]
+    check = _SplitCheck(loss, sample, LossRule(units[0], label_key))
+    with _shaken(loss.model):
+        try:
+            rule = check.judge(units)
+        except _NoEvidence as error:
+            rule = replace(check.rule, reason=str(error))
+    if rule.is_exact and any(isinstance(module, _BatchNorm) for module in loss.model.modules()):
+        return replace(rule, sees_padding=True, reason="the model normalises over its batch")
+    return rule
 
 
 @contextmanager
@@ -69,76 +91,114 @@ def _shaken(model: nn.Module) -> Iterator[None]:
     sharded = any(type(w.data) is not torch.Tensor or hasattr(w, "ds_id") for w in plain)
     sharded |= any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules())
     originals = [] if sharded else [(weight, weight.data) for weight in plain[-_SHAKEN_TENSORS:]]
+    generator = torch.Generator().manual_seed(0)
     try:
         for weight, data in originals:
             scale = 2 / math.sqrt(data[0].numel()) if data.ndim > 1 else 0.5
-            weight.data = data + scale * torch.randn(data.shape).to(data)
+            noise = torch.randn(data.shape, generator=generator, device="cpu")
+            weight.data = data + scale * noise.to(data)
         yield
     finally:
         for weight, data in originals:
             weight.data = data
 
 
-def try_loss(
-    model: nn.Module, loss: Loss, sample: Sample, world: Any, asked: str, label_key: str
-) -> LossRule:
-    """Every rank calls this with the same sample, and gets the same rule.
-
-    `asked` is `auto`, or a unit that the user has named.
-    """
-    trial = _Trial(loss, sample, world, label_key)
-    likely = likely_units(sample.first_collated(range(len(sample.rows)), [0]), label_key)
-    if asked == "tokens":
-        likely = [unit for unit in likely if unit in ("tokens", SHIFTED)] or ["tokens"]
-    elif asked != "auto":
-        likely = [unit for unit in likely if unit.endswith(asked)] or [asked]
-    rule = LossRule(likely[0], label_key)
-    # A compiler would keep the trial's shapes.
-    with (
-        traceless(model, ()),
-        _shaken(model),
-        torch.compiler.set_stance("force_eager"),
-        trial.watch,
-    ):
-        try:
-            rule = trial.judge(rule, likely + ["sum"] * (asked == "auto"))
-        except _Undecided as error:
-            rule = replace(rule, unit=trial.own or rule.unit, recounts=trial.own is not None)
-            rule = replace(rule, uses_count=trial.uses_count, reason=str(error))
-    if rule.is_exact and any(isinstance(module, _BatchNorm) for module in model.modules()):
-        return replace(rule, sees_padding=True, reason="the model normalises over its batch")
-    return rule
+def _inner_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """What lies inside a Transformers model, where only dropout and the like heed the mode."""
+    if hasattr(type(module), "base_model_prefix"):
+        yield from list(module.modules())[1:]
+    else:
+        for child in module.children():
+            yield from _inner_layers(child)
 
 
-class _Undecided(Exception):
+class _NotesWeightedMean(NoRandomness):
+    """A sample without the rare classes wouldn't show a mean that is weighted by class."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (functional.cross_entropy, functional.nll_loss) and kwargs:
+            weight, by_class = kwargs.get("weight"), not args[1].is_floating_point()
+            if weight is not None and by_class and kwargs.get("reduction") == "mean":
+                self.found |= bool(weight.min() < weight.max())
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class _NoEvidence(Exception):
     pass
 
 
-class _Trial:
-    def __init__(self, loss: Loss, sample: Sample, world: Any, label_key: str) -> None:
-        self._loss, self._sample, self._world, self._label_key = loss, sample, world, label_key
-        self._known: dict[tuple[tuple[int, ...], Items], float] = {}
-        self.watch, self.uses_count = _Watch(), False
-        self.own: str | None = None
+class _SplitCheck:
+    """`rule` holds what is known so far, for the case that the evidence runs out."""
 
-    def judge(self, rule: LossRule, units: list[str]) -> LossRule:
-        wide, others = self._pick(units[0])
-        alone, halved = self._value([wide]), self._value([wide], "double")
-        self.uses_count = alone != 0 and math.isclose(halved, alone / 2, rel_tol=1e-2)
-        rule = replace(rule, uses_count=self.uses_count)
-        if self.watch.weighted_mean:
-            return replace(rule, splits=False, reason="it is a class-weighted mean")
-        if not self.uses_count and not math.isclose(halved, alone, rel_tol=1e-4):
-            return replace(rule, splits=False, reason="its terms have different denominators")
-        self.own = own = self._own_unit(wide, units) if self.uses_count else None
-        if unit := self._fitting(units, [wide], others):
-            return replace(rule, unit=own or unit, splits=True, recounts=own is not None)
-        # With the wide row in both parts, every row is padded as it is in the whole.
-        if unit := self._fitting(units, [wide], [wide, *others]):
+    def __init__(self, loss: UsersLoss, sample: Sample, rule: LossRule) -> None:
+        self.rule = rule
+        self._loss = loss
+        self._sample = sample
+        self._ranks = Ranks.world()
+        self._mode = _NotesWeightedMean()
+        self._device = next(loss.model.parameters()).device
+        self._sizes: dict[int, int] = {}
+        self._known: dict[tuple, float] = {}
+        # The user's own modules keep their mode, so that a term for training alone is seen.
+        self._resting = list(_inner_layers(loss.model))
+
+    def judge(self, units: list[str]) -> LossRule:
+        wide, others, short = self._pick(units[0])
+        alone = self._first_value([wide])
+        halved = self._value([wide], "double")
+        uses_count = alone != 0 and math.isclose(halved, alone / 2, rel_tol=1e-2)
+        self.rule = replace(self.rule, uses_count=uses_count)
+        if self._mode.found:
+            return self._refusal("it is a class-weighted mean")
+        if not uses_count and not math.isclose(halved, alone, rel_tol=1e-4):
+            return self._refusal("its terms have different denominators")
+        if own := uses_count and self._own_unit(wide, units):
+            self.rule = replace(self.rule, unit=own, recounts=True)
+        rule = self._judge_parts(units, wide, others, short)
+        if rule.splits and not math.isclose(self._value([wide], calls=2), alone, rel_tol=1e-5):
+            raise _NoEvidence("it changes from one call to the next")
+        return rule
+
+    def _judge_parts(
+        self, units: list[str], wide: int, others: list[int], short: list[int]
+    ) -> LossRule:
+        unit = self._fitting(units, [[wide], others])
+        if unit in ("rows", GIVEN) and self._loss.is_custom and not self._holds_for(unit, short):
+            *others, wide = short
+        elif unit:
+            return replace(
+                self.rule, unit=self.rule.unit if self.rule.recounts else unit, splits=True
+            )
+        if unit := self._fitting_when_padded_alike(units, wide, others):
             reason = "it changes with the padding"
-            return replace(rule, unit=unit, splits=True, sees_padding=True, reason=reason)
-        reason = "it is no mean or sum over rows or tokens: a row's share depends on the others"
-        return replace(rule, splits=False, reason=reason)
+            return replace(self.rule, unit=unit, splits=True, sees_padding=True, reason=reason)
+        return self._refusal(
+            "it is no mean or sum over rows or tokens: a row's share depends on the others"
+        )
+
+    def _holds_for(self, unit: str, rows: list[int]) -> bool:
+        with suppress(_NoEvidence):
+            return len(rows) < 2 or bool(self._fitting([unit], [[row] for row in rows]))
+        return True
+
+    def _fitting_when_padded_alike(
+        self, units: list[str], wide: int, others: list[int]
+    ) -> str | None:
+        """With the widest row in every part, each row is padded as it is in the whole."""
+        unit = self._fitting(units, [[wide], [wide, *others]])
+        # The others may affect each other, or one of them may affect the widest.
+        pairs = [[wide, row] for row in others]
+        regrouped = [(pairs, [[wide, *others], *[[wide]] * (len(others) - 1)])]
+        regrouped += [([pair, pair], [[wide], [*pair, pair[1]]]) for pair in pairs]
+        for parts, other_parts in regrouped:
+            with suppress(_NoEvidence):
+                unit = unit and self._fitting([unit], parts, other_parts)
+        return unit
+
+    def _refusal(self, reason: str) -> LossRule:
+        return replace(self.rule, splits=False, recounts=False, reason=reason)
 
     def _own_unit(self, row: int, units: list[str]) -> str | None:
         """The count that the loss takes when it is given none, if that isn't Trainer's."""
@@ -146,7 +206,7 @@ class _Trial:
         def is_mean(items: Items) -> bool:
             return math.isclose(self._value([row], items), self._value([row], "none"), rel_tol=1e-5)
 
-        with suppress(_Undecided):
+        with suppress(_NoEvidence):
             for unit in () if is_mean("stock") else units[:2]:
                 if is_mean(max(1, self._count([row], unit))):
                     return unit
@@ -154,67 +214,101 @@ class _Trial:
 
     def _count(self, rows: list[int], unit: str) -> int:
         try:
-            return count_items(self._sample.part(rows), len(rows), unit, self._label_key)
+            return count_items(self._sample.part(rows), len(rows), unit, self.rule.label_key)
         except Exception:  # a collator that drops rows may fail when none is left
             return 0
 
-    def _pick(self, unit: str) -> tuple[int, list[int]]:
-        """Short rows that have labels: the widest of them, and others of as many classes."""
-        found, rows = [], range(len(self._sample.rows))
+    def _pick(self, unit: str) -> tuple[int, list[int], list[int]]:
+        """Short rows that have labels: the widest, others of as many classes, and the shortest."""
+        rows = range(len(self._sample.rows))
         counts = {row: self._count([row], unit) for row in rows}
         # A collator may keep a row when it is alone, and otherwise drop it.
         kept = [row for row in rows if self._count([row, row], unit) == 2 * counts[row] > 0]
-        for row in kept or filter(counts.get, rows):
-            inputs = self._sample.part([row])
-            if not isinstance(inputs, Mapping):
-                raise _Undecided("a batch is no dict")
-            labels, mask = tensor_in(inputs, self._label_key), tensor_in(inputs, "attention_mask")
-            size = sum(own.numel() for own in inputs.values() if torch.is_tensor(own))
-            size += 0 if mask is None else int(mask.count_nonzero())
-            found.append(
-                (size, row, labels.item() if labels is not None and labels.numel() == 1 else None)
-            )
-        if not found:
-            raise _Undecided("the trial's rows have no labels")
-        found.sort(key=lambda entry: entry[:2])
-        *shorter, (_, wide, _) = found[: max(3, len(found) // 2)]
-        classes = {kind: row for _, row, kind in reversed(found) if kind is not None}
-        others = [row for _, row, _ in shorter[:2]] + list(classes.values())
-        others = [row for row in dict.fromkeys(others) if row != wide][:_MOST_ROWS] or [wide] * 2
-        wide = max([wide, *others], key=[row for _, row, _ in found].index)
-        return wide, [row for row in others if row != wide] or others
+        kinds = {row: self._size_and_class(row) for row in kept or filter(counts.get, rows)}
+        if not kinds:
+            raise _NoEvidence("the sampled rows have no labels")
+        by_size = sorted(kinds, key=lambda row: kinds[row][0])
+        *shorter, wide = by_size[: max(3, len(by_size) // 2)]
+        classes = {kinds[row][1]: row for row in reversed(by_size) if kinds[row][1] is not None}
+        others = [row for row in dict.fromkeys([*shorter[:2], *classes.values()]) if row != wide]
+        others = others[:_MOST_ROWS] or [wide] * 2
+        wide = max([wide, *others], key=by_size.index)
+        self._sizes = {row: size for row, (size, _) in kinds.items()}
+        short = [row for count, row in enumerate(by_size, 1) if self._fits([row] * count, 1)]
+        return wide, [row for row in others if row != wide] or others, short[:_MORE_ROWS]
 
-    def _value(self, rows: list[int], items: Items = "stock") -> float:
-        """Rank 0's, so that all ranks take the same turns."""
-        key = (tuple(rows), items)
+    def _fits(self, rows: list[int], margin: float) -> bool:
+        """Whether these rows make a batch no larger than a real one may be, times `margin`."""
+        room = margin * self._sample.batch_size * max(self._sizes.values())
+        return len(rows) * max(self._sizes[row] for row in rows) <= max(room, _SMALL_BATCH)
+
+    def _size_and_class(self, row: int) -> tuple[int, float | None]:
+        inputs = self._sample.part([row])
+        if not isinstance(inputs, Mapping):
+            raise _NoEvidence("a batch is no dict")
+        labels, mask = tensor_in(inputs, self.rule.label_key), tensor_in(inputs, "attention_mask")
+        size = sum(own.numel() for own in inputs.values() if torch.is_tensor(own))
+        size += 0 if mask is None else int(mask.count_nonzero())
+        return size, labels.item() if labels is not None and labels.numel() == 1 else None
+
+    def _first_value(self, rows: list[int]) -> float:
+        """Code for training may need gradients or several rows. Then it runs as in evaluation."""
+        with suppress(_NoEvidence):
+            return self._value(rows)
+        self._resting = list(self._loss.model.modules())
+        return self._value(rows)
+
+    def _value(self, rows: list[int], items: Items = "stock", calls: int = 1) -> float:
+        """The loss of the last of `calls` in a row. It is rank 0's, so all take the same turns."""
+        key = (*rows, None, items, calls)
         if key not in self._known:
-            value: float | str
-            try:
-                value = float(self._loss(self._sample.part(rows), items).mean())
-            except Exception as error:  # the user's code may need what only a real step has
-                value = f"it raised {error!r} in the trial"
-            values = self._world.gather(value)
-            if failures := [own for own in values if isinstance(own, str)]:
-                raise _Undecided(failures[0])
-            self._known[key] = float(values[0])
+            outcomes = self._ranks.gather(self._attempt(rows, items, calls))
+            for outcome in sorted(outcomes, key=lambda one: isinstance(one, _NoEvidence)):
+                if isinstance(outcome, Exception):
+                    raise outcome
+            self._known[key] = outcomes[0]
         return self._known[key]
 
-    def _fitting(self, units: list[str], first: list[int], second: list[int]) -> str | None:
-        """The unit under which the two parts' losses make that of the whole."""
-        parts, whole = [self._value(first), self._value(second)], self._value(first + second)
-        if not all(map(math.isfinite, (*parts, whole))):
-            raise _Undecided("it isn't a finite number in the trial")
-        scale = max(map(abs, (*parts, whole)))
-        tolerance = scale * self.watch.tolerance / 3
-        if max(*parts, whole) - min(*parts, whole) <= tolerance / 4:
-            raise _Undecided("all rows have the same loss in the trial")
+    def _attempt(self, rows: list[int], items: Items, calls: int) -> Any:
+        loss = self._loss
+        try:
+            batches = [self._sample.part(rows) for _ in range(calls)]
+            with (
+                loss.dry_run(),
+                fork_rng(0, self._device),
+                in_eval_mode(self._resting),
+                torch.no_grad(),
+                self._mode,
+            ):
+                return [float(loss.compute(batch, items).mean()) for batch in batches][-1]
+        except Exception as error:  # the user's code may need what only a real step has
+            if is_out_of_memory(error):
+                return torch.OutOfMemoryError(str(error))
+            return _NoEvidence(f"it raised {error!r} in a dry run")
+
+    def _fitting(
+        self, units: list[str], parts: list[list[int]], other_parts: list[list[int]] | None = None
+    ) -> str | None:
+        """The unit under which the parts' losses make that of the whole, or of `other_parts`."""
+        other_parts = other_parts or [[row for rows in parts for row in rows]]
+        # A pass without gradients needs less memory, but not less for its logits.
+        if not all(self._fits(rows, margin=1.5) for rows in other_parts):
+            raise _NoEvidence("several rows together might not fit in memory")
+        values = [self._value(rows) for rows in (*parts, *other_parts)]
+        if not all(map(math.isfinite, values)):
+            raise _NoEvidence("it isn't a finite number in a dry run")
+        tolerance = max(map(abs, values)) * self._mode.tolerance(self._device) / 2
+        if max(values) - min(values) <= tolerance / 4:
+            raise _NoEvidence("all sampled rows have the same loss")
+
+        def combined(unit: str, parts: list[list[int]]) -> float:
+            counts = [1 if unit == "sum" else self._count(rows, unit) for rows in parts]
+            total = sum(n * self._value(rows) for n, rows in zip(counts, parts, strict=True))
+            return total if unit == "sum" else total / (sum(counts) or math.nan)
 
         def error(unit: str) -> float:
-            if unit == "sum":
-                return abs(sum(parts) - whole)
-            counts = [self._count(rows, unit) for rows in (first, second)]
-            mixed = sum(count * part for count, part in zip(counts, parts, strict=True))
-            return abs(mixed / sum(counts) - whole) if sum(counts) else math.inf
+            difference = abs(combined(unit, parts) - combined(unit, other_parts))
+            return math.inf if math.isnan(difference) else difference
 
         errors = {unit: error(unit) for unit in units}
         # What rounding can't tell from the best fit goes to the likelier unit.

@@ -1,134 +1,255 @@
-"""One call of a model on padded rows, read into a value that can be cut and reshaped."""
+"""One call of a backbone on padded rows, read into a value from which rows can be selected."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .host import IGNORED, Host, label_lengths, mask_lengths
-from .packing import Packing, upload
-from .verdict import Unfit
+from ..batch import IGNORED
+from .host import LABELS, HostCopies, upload
+from .reasons import Reason, Unsupported
 
-LABELS = ("labels", "shift_labels")
-# A trunk may be handed these on their way to the loss.
-FOR_THE_LOSS = (*LABELS, "num_items_in_batch")
+MASK = "attention_mask"
 SOURCE = ("encoder_hidden_states", "encoder_attention_mask")
+# A backbone may be handed these on their way to the loss.
+_FOR_THE_LOSS = (*LABELS, "num_items_in_batch")
+# Qwen3-VL marks the positions of images, and passes lists with a vector for each marked one.
+_MARKS, _MARKED, _MARK_NUMBERS = "visual_pos_masks", "deepstack_visual_embeds", "mark numbers"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
-    """`tokens` have a value for each position, `per_row` for each row, and `options` neither."""
+    """`per_token` has tensors of (rows, width, ...), and `options` those of neither."""
 
-    packing: Packing
-    tokens: dict[str, Tensor]
+    mask: np.ndarray  # the real positions
+    scored: np.ndarray  # masked positions that a label reads, as the one before a left-padded row
+    per_token: dict[str, Tensor]
     per_row: dict[str, Tensor]
     options: dict[str, Any]
-    source_lengths: np.ndarray | None = None
+    # Integer inputs that are on the host, if all are. Only then can rows share tokens.
+    on_host: dict[str, np.ndarray] = field(default_factory=dict)
+    source_ends: np.ndarray | None = None  # for a decoder: where each row's source ends
+    ready_masks: Any = None  # 4-D masks that an outer model built, alone or by the layers' types
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        return {**self.options, **self.per_row, **self.tokens}
+    def rows(self) -> int:
+        return self.mask.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.mask.shape[1]
 
     @property
     def main(self) -> str:
-        return "input_ids" if "input_ids" in self.tokens else "inputs_embeds"
+        return "input_ids" if "input_ids" in self.per_token else "inputs_embeds"
 
     @property
     def device(self) -> torch.device:
-        return self.tokens[self.main].device
+        return self.per_token[self.main].device
 
     @property
     def source_width(self) -> int:
         """The width of the encoder's output, if this is a decoder's call."""
         return self.per_row[SOURCE[0]].shape[1] if SOURCE[0] in self.per_row else 0
 
+    @cached_property
+    def needed(self) -> np.ndarray:
+        """The positions whose output must be true."""
+        return self.mask | self.scored
+
+    @cached_property
+    def gaps(self) -> np.ndarray:
+        """For each row: 0 if it is padded only on the right, 1 on the left too, 2 with holes."""
+        starts = self.mask[:, 1:] & ~self.mask[:, :-1]
+        return np.minimum(starts.sum(axis=1) + (starts.any(axis=1) & self.mask[:, 0]), 2)
+
     @property
-    def kind(self) -> str:
-        """Calls of one kind differ only in their rows."""
-        asked = [name for name, on in self.options.items() if name.startswith("output_") and on]
-        autocast = ["autocast"] * torch.is_autocast_enabled(self.device.type)
-        return " ".join([self.device.type, *autocast, *sorted([*self.tokens, *asked])])
+    def arguments(self) -> dict[str, Any]:
+        ready = {} if self.ready_masks is None else {MASK: self.ready_masks}
+        return self.arguments_with(self.per_token) | ready
 
-    def select(self, rows: np.ndarray, width: int, crop_source: bool = False) -> "Call":
-        """These rows, padded to `width`."""
-        index = upload(rows, self.device)
-        tokens = {name: value[:, :width][index] for name, value in self.tokens.items()}
-        per_row, sources = self.per_row, self.source_lengths
-        if sources is not None:
-            sources = sources[rows]
-            if crop_source:
-                per_row = per_row | {name: per_row[name][:, : sources.max()] for name in SOURCE}
-        per_row = {name: value[index] for name, value in per_row.items()}
-        packing = Packing(self.packing.lengths[rows], width)
-        return Call(packing, tokens, per_row, self.options, sources)
+    def arguments_with(self, per_token: dict[str, Tensor]) -> dict[str, Any]:
+        """Keywords for the backbone, with other tensors for the positions."""
+        arguments = {**self.options, **self.per_row, **per_token}
+        if (positions := per_token.get("position_ids")) is not None and positions.ndim == 3:
+            arguments["position_ids"] = positions.movedim(-1, 0)
+        if _MARK_NUMBERS in arguments:
+            numbers = arguments.pop(_MARK_NUMBERS)[arguments[_MARKS]]
+            arguments[_MARKED] = [vectors[numbers] for vectors in arguments[_MARKED]]
+        return arguments
 
-    def resized(self, lengths: list[int], width: int) -> "Call":
-        """Rows of these lengths, made by cutting or repeating ours from the longest down."""
-        picked = self.select(np.resize(self.packing.order, len(lengths)), width)
-        packing = Packing(np.array(lengths), width)
-        rows = torch.arange(len(lengths), device=self.device)[:, None]
-        columns = upload(np.arange(width) % picked.packing.lengths[:, None], self.device)
-        tokens = {name: value[rows, columns] for name, value in picked.tokens.items()}
-        if "attention_mask" in tokens:
-            tokens["attention_mask"] = packing.on(self.device, "real").to(tokens["attention_mask"])
-        if (positions := picked.tokens.get("position_ids")) is not None:
-            counted = positions[:, :1] + torch.arange(width, device=self.device)
-            tokens["position_ids"] = positions if width <= self.packing.width else counted
-        return replace(picked, packing=packing, tokens=tokens)
+    def select(self, rows: np.ndarray, width: int = 0, starts: Any = 0) -> "Call":
+        """These rows. With a `width`, only that many columns of each, from its start on."""
+        columns = np.reshape(starts, (-1, 1)) + np.arange(width or self.width)
+        places = rows[:, None], np.broadcast_to(columns, (len(rows), columns.shape[1]))
+        row, column = (upload(part, self.device) for part in places)
+
+        def cut(mask: Tensor) -> Tensor:
+            heads = mask.expand(self.rows, -1, -1, -1).movedim(1, -1)
+            return heads[row[..., None], column[..., None], column[:, None]].movedim(-1, 1)
+
+        return Call(
+            self.mask[places],
+            self.scored[places],
+            {name: value[row, column] for name, value in self.per_token.items()},
+            {name: value[row[:, 0]] for name, value in self.per_row.items()},
+            self.options,
+            {name: value[places] for name, value in self.on_host.items()},
+            None if self.source_ends is None else self.source_ends[rows],
+            tree_map_only(Tensor, cut, self.ready_masks),
+        )
+
+    def without_source_padding(self) -> "Call":
+        if self.source_ends is None:
+            return self
+        cut = {name: self.per_row[name][:, : self.source_ends.max()] for name in SOURCE}
+        return replace(self, per_row=self.per_row | cut)
 
 
-def tensor_names(arguments: dict[str, Any]) -> set[str]:
-    return {name for name, value in arguments.items() if isinstance(value, Tensor) and value.ndim}
+@dataclass(frozen=True)
+class Outer:
+    """What the calls around a backbone's were given, and what kind of model they are of."""
+
+    arguments: dict[str, Any] = field(default_factory=dict)
+    is_seq2seq: bool = False
+    # Whether it is a language model that scores each token from the position before it.
+    shifts: bool = False
+
+    def labels(self) -> dict[str, Tensor]:
+        given = {name: self.arguments.get(name) for name in LABELS}
+        return {name: value for name, value in given.items() if isinstance(value, Tensor)}
 
 
-def read_call(arguments: dict[str, Any], host: Host, targets: Tensor | None = None) -> Call:
-    """Raises `Unfit` for a call that isn't plain rows padded on the right.
+def given_names(arguments: Mapping[str, Any]) -> str:
+    """Calls with the same text here are of one kind."""
+    given = (name for name, value in arguments.items() if value is not None and value is not False)
+    return " ".join(sorted(given))
 
-    `targets` are a decoder's labels, which show its padding where it has no mask.
-    """
+
+def row_ends(mask: np.ndarray) -> np.ndarray:
+    """The column after each row's last true one."""
+    return (mask * np.arange(1, mask.shape[1] + 1)).max(axis=1)
+
+
+def targets_of(labels: Mapping[str, np.ndarray], shifts: bool) -> np.ndarray:
+    """The label that each position's output is scored against."""
+    if "shift_labels" in labels:
+        return labels["shift_labels"]
+    if not shifts:
+        return labels["labels"]
+    return np.pad(labels["labels"][:, 1:], [(0, 0), (0, 1)], constant_values=IGNORED)
+
+
+def read_call(arguments: dict[str, Any], outer: Outer, host: HostCopies, shares: bool) -> Call:
+    """Raises `Unsupported` for a call that isn't rows of tokens with a mask."""
     main = arguments.get("input_ids")
     main = arguments.get("inputs_embeds") if main is None else main
-    if not isinstance(main, Tensor) or main.ndim != 2 + main.is_floating_point():
-        raise Unfit("the model isn't given rows of tokens")
-    rows, width = main.shape[:2]
-    tokens, per_row, options = {}, {}, {}
+    if (
+        not isinstance(main, Tensor)
+        or main.ndim != 2 + main.is_floating_point()
+        or not main.numel()
+    ):
+        raise Unsupported(Reason.UNKNOWN_INPUT, "no rows of tokens")
+    shape = main.shape[:2]
+    arguments, ready_masks = _without_ready_masks(arguments, outer, shape)
+    per_token, per_row, options = _sorted_by_shape(arguments, shape)
+    labels = _labels_for(arguments, outer, host, shape)
+    integers = {name: value for name, value in per_token.items() if name != MASK}
+    if not shares or per_row or any(one.is_floating_point() for one in integers.values()):
+        integers = {}
+    host.fetch([arguments.get(MASK), per_row.get(SOURCE[1]), *labels.values(), *integers.values()])
+
+    on_host = {name: host.read(value).reshape(shape) for name, value in labels.items()}
+    if MASK in per_token:
+        mask = _read_mask(arguments[MASK], host, shape)
+    elif SOURCE[0] in per_row:
+        # A decoder needs no mask, since its padding follows its last label.
+        ends = row_ends(on_host["labels"] != IGNORED).clip(1) if "labels" in labels else shape[1]
+        mask = np.arange(shape[1]) < np.broadcast_to(ends, shape[0])[:, None]
+    else:
+        raise Unsupported(Reason.NO_MASK)
+    source_ends = None
+    if SOURCE[1] in per_row:
+        source_ends = row_ends(_read_mask(per_row[SOURCE[1]], host, per_row[SOURCE[0]].shape[:2]))
+    inputs = {name: host.read(value) for name, value in integers.items()}
+    scored = _scored_padding(mask, on_host, outer.shifts)
+    return Call(mask, scored, per_token, per_row, options, inputs, source_ends, ready_masks)
+
+
+def _without_ready_masks(
+    arguments: dict[str, Any], outer: Outer, shape: torch.Size
+) -> tuple[dict[str, Any], Any]:
+    """A vision-language model may build its masks first. Its own argument shows the padding."""
+    given, plain = arguments.get(MASK), outer.arguments.get(MASK)
+    if given is None or (isinstance(given, Tensor) and given.ndim != 4):
+        return arguments, None
+    masks = [mask for mask in tree_leaves(given) if mask is not None]
+    if getattr(plain, "shape", None) != shape or not all(map(torch.is_tensor, masks)):
+        raise Unsupported(Reason.NO_MASK)
+    # Flash attention's masks stay two-dimensional.
+    return arguments | {MASK: plain}, given if all(mask.ndim == 4 for mask in masks) else None
+
+
+def _sorted_by_shape(arguments: dict[str, Any], shape: torch.Size) -> tuple[dict[str, Any], ...]:
+    """The arguments for each token, those for each row, and the options."""
+    rows, width = shape
+    per_token, per_row, options = {}, {}, {}
     for name, value in arguments.items():
-        if name in FOR_THE_LOSS or isinstance(value, bool | int | float | str | None):
+        if name in _FOR_THE_LOSS or isinstance(value, bool | int | float | str | None):
             options[name] = value
+        elif name == _MARKED:
+            options[name] = value
+            per_token[_MARK_NUMBERS] = arguments[_MARKS].flatten().cumsum(0).view(shape) - 1
         elif not isinstance(value, Tensor):
-            raise Unfit(f"the model is given `{name}`, which isn't a tensor")
+            raise Unsupported(Reason.UNKNOWN_INPUT, name)
         elif value.ndim == 0:
             options[name] = value
         elif len(value) == rows and (name in SOURCE or value.ndim == 1):
             per_row[name] = value
-        elif value.shape[:2] == (rows, width) or value.shape == (1, width):
-            tokens[name] = value.expand(rows, *value.shape[1:])
         else:
-            raise Unfit(f"`{name}` has no value for each token")
-
-    mask = arguments.get("attention_mask")
-    if mask is not None and mask.shape == (rows, width):
-        lengths = mask_lengths(host.copy_of(mask))
-    elif mask is None and SOURCE[0] in per_row:
-        lengths = np.full(rows, width)
-        if targets is not None and targets.shape == (rows, width):
-            lengths = label_lengths(host.copy_of(targets))
-    else:
-        raise Unfit("the model is given no attention mask of rows × width")
-    sources = None
-    if SOURCE[1] in per_row:
-        sources = mask_lengths(host.copy_of(per_row[SOURCE[1]]))
-    if not rows or not width or (sources is not None and not sources.all()):
-        raise Unfit("a row is empty")
-    return Call(Packing(lengths, width), tokens, per_row, options, sources)
+            if name == "position_ids" and value.ndim == 3:
+                value = value.movedim(0, -1)  # time, height and width come first
+            if value.shape[:2] not in (shape, (1, width)):
+                raise Unsupported(Reason.UNKNOWN_INPUT, name)
+            per_token[name] = value.expand(rows, *value.shape[1:])
+    return per_token, per_row, options
 
 
-def check_labels(packing: Packing, labels: list[Tensor], host: Host) -> None:
-    """Raises `Unfit` if a label asks for the output at a padded position."""
-    for one in labels:
-        if one.ndim >= 2 and one.shape[-1] == packing.width and one.numel() == packing.real.size:
-            counted = (host.copy_of(one) != IGNORED).numpy().reshape(packing.real.shape)
-            if (counted & ~packing.real).any():
-                raise Unfit("the labels at padded positions aren't -100")
+def _labels_for(
+    arguments: dict[str, Any], outer: Outer, host: HostCopies, shape: torch.Size
+) -> dict[str, Tensor]:
+    """The labels that belong to this backbone's positions."""
+    is_decoder = arguments.get(SOURCE[0]) is not None
+    if outer.is_seq2seq and not is_decoder:
+        return {}
+    labels = outer.labels() or host.labels_beside(outer.arguments.get(MASK, arguments.get(MASK)))
+    return {
+        name: value
+        for name, value in labels.items()
+        if value.shape[-1:] == shape[1:] and value.numel() == shape.numel() and value.ndim > 1
+    }
+
+
+def _read_mask(mask: Tensor, host: HostCopies, shape: torch.Size) -> np.ndarray:
+    values = host.read(mask)
+    if values.shape != shape or values.min() < 0 or values.max() > 1:
+        raise Unsupported(Reason.NO_MASK)
+    return values == 1
+
+
+def _scored_padding(mask: np.ndarray, labels: dict[str, np.ndarray], shifts: bool) -> np.ndarray:
+    """A causal model scores a token from the position before it, which may be padding."""
+    allowed = np.zeros_like(mask)
+    if shifts:
+        allowed[:, :-1] = mask[:, 1:] & ~mask[:, :-1]
+    if not labels:
+        return allowed
+    scored = (targets_of(labels, shifts) != IGNORED) & ~mask
+    if (scored & ~allowed).any():
+        raise Unsupported(Reason.PADDING_LABELS)
+    return scored

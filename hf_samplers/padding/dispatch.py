@@ -1,228 +1,215 @@
-"""Intercept a model's calls, and run each with as little padding as is known to be exact."""
+"""Intercept the calls of a model, and hand each to the runner of its backbone or its head."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from accelerate.utils import is_compiled_module
+from torch import nn
+from torch.utils._pytree import tree_map
+from transformers import PreTrainedModel
 
-from . import anatomy
+from ..base.dry_run import dry_run
+from ..base.overrides import overriding
+from ..base.ranks import Ranks
+from . import introspection
 from .attention import recompute
-from .calls import FOR_THE_LOSS, LABELS, SOURCE, Call, check_labels, read_call, tensor_names
-from .experiments import Bench
-from .grouping import cheapest_cut, cut_into
-from .head import packed_labels, padded_again
-from .host import Host
-from .layouts import Forward, Trunk
-from .lazy import unpack_lazily
-from .limits import Limits
-from .outputs import Watch, rebuilt
-from .packing import Packing
-from .patches import Patch, by_name
-from .ranks import Ranks
-from .verdict import Finding, Unfit, Verdict
-
-# With less padding than this, moving tokens costs more time and memory than it saves.
-WORTH_SKIPPING = 0.04
+from .backbone import BackboneRunner
+from .calls import Outer, given_names
+from .comparison import OutputComparison
+from .head import HeadRunner, Selection, has_language_head
+from .layouts import Forward
+from .outputs import CACHES
+from .patches import Handler, Patch, by_name, uncompiled
+from .reasons import Reason
+from .state import SkipOptions, SkipState
 
 
 @dataclass(frozen=True)
-class Scope:
-    """What the calls around a trunk's were given."""
+class _Scope:
+    """What the calls around the present one have set up."""
 
-    arguments: dict[str, Any] | None = None
-    seq2seq: bool = False
-    generating: bool = False
-    # The head wants the last hidden state as a line of these rows.
-    packed: Packing | None = None
+    is_outermost: bool = True
+    outer: Outer = Outer()
+    selection: Selection | None = None
 
 
 class Dispatcher:
-    """Applies a verdict between `attach` and `detach`."""
+    """Skips padding between `attach` and `detach`, while `is_active`. Build it on every rank."""
 
-    def __init__(self, model: nn.Module, verdict: Verdict, group_cost: float | None = None) -> None:
-        self.model = model
-        self.verdict = verdict
-        self.group_cost = group_cost
-        self.host = Host()
-        # For the trial: skip however little padding, fill it with values, and tell if any was.
-        self.least_padding = WORTH_SKIPPING
-        self.marked = False
-        self.skipped = False
-        self.scope = Scope()
-        modules = anatomy.trunks_of(model) if verdict.layout != "off" else []
-        findings = verdict.trunks or [Finding(verdict.layout)] * len(modules)
-        if len(findings) != len(modules):
-            raise ValueError("The verdict on skipping padding was reached for another model.")
-        self.trunks = {module: Trunk(module) for module in modules}
-        self.holders = anatomy.holders_of(model) if modules else []
-        self.findings = dict(zip(modules, findings, strict=True))
-        self._limits = {module: Limits(finding) for module, finding in self.findings.items()}
-        self._watch = Watch()
+    def __init__(self, models: Sequence[nn.Module], options: SkipOptions) -> None:
+        self.state = SkipState(options)
+        self.is_active = False
+        self.before_call: Callable[[], None] = lambda: None  # before each outermost one
+        self.backbones: dict[nn.Module, BackboneRunner] = {}
+        self.heads: dict[nn.Module, HeadRunner] = {}
+        self._ranks: dict[nn.Module, Ranks] = {}  # of each module that is patched
+        self._scope = _Scope()
         self._patches: list[Patch] = []
+        for model in models:
+            ranks = Ranks.world() if introspection.is_sharded(model) else Ranks()
+            self._add(introspection.unwrapped(model), ranks)
+        self._outers = {
+            module: (introspection.is_seq2seq(module), module.can_generate())
+            for module in self._ranks
+            if isinstance(module, PreTrainedModel) and module not in self.backbones
+        }
+
+    def _add(self, model: nn.Module, ranks: Ranks) -> None:
+        for module in introspection.backbones_of(model):
+            name = f"backbone {len(self.backbones)}"
+            self.backbones.setdefault(module, BackboneRunner(module, name, self.state, ranks))
+        for module in (model, *introspection.pretrained_models(model)):
+            backbones = introspection.backbones_of(module)
+            if backbones:
+                self._ranks[module] = ranks
+            if isinstance(module, PreTrainedModel) and has_language_head(module):
+                runner = self.backbones[backbones[0]]
+                self.heads[module] = HeadRunner(module, runner, self.state, ranks, self._selecting)
 
     def attach(self, owner: object) -> None:
-        heads = self.verdict.heads
-        for number, module in enumerate(self.holders):
-            through = self.verdict.through_head and (heads is None or number in heads)
-            trunk = anatomy.causal_trunk(module) if through else None
-            handler = partial(self._holder, module, trunk, anatomy.is_seq2seq(module))
-            self._patch(module, owner, handler)
-        for module, finding in self.findings.items():
-            if finding.layout != "off":
-                self._patch(module, owner, partial(self._trunk, module))
-            for part in anatomy.configured(module)[1:] if finding.layout == "flat" else []:
-                self._patches.append(Patch(part, owner, forward=recompute))
+        for module in self._ranks:
+            handlers: dict[str, Handler] = {"forward": partial(self._call, module)}
+            if hasattr(type(module), "generate"):
+                handlers["generate"] = self._generate
+            self._patches.append(Patch(module, owner, handlers))
+        for backbone in self.backbones:
+            for module, method in _recomputed_parts(backbone):
+                self._patches.append(Patch(module, owner, {method: recompute}, is_eager_only=True))
 
     def detach(self) -> None:
         while self._patches:
             self._patches.pop().remove()
 
-    def cuts(self, packing: Packing, device: torch.device) -> list[slice]:
-        """The groups for these rows. An accelerator is no faster below some thousand tokens."""
-        default = 64 if device.type == "cpu" else 2048
-        return cheapest_cut(packing.sizes, default if self.group_cost is None else self.group_cost)
+    @property
+    def layout(self) -> str:
+        """The slowest layout that a backbone's latest call ran in, or "off" if none skipped."""
+        layouts = self.state.layouts.values()
+        return next((name for name in ("groups", "flat") if name in layouts), "off")
 
-    def worthwhile(self, packing: Packing) -> bool:
-        return packing.total < (1 - self.least_padding) * packing.rows * packing.width
+    @property
+    def may_return_placeholders(self) -> bool:
+        refused = self.state.history.refused
+        return any(f"{one.name}: placeholders" not in refused for one in self.backbones.values())
 
-    def read(self, module: nn.Module, arguments: dict[str, Any]) -> Call:
-        """Raises `Unfit` if this call must run padded."""
-        outer = self.scope.arguments or arguments
-        if outer.get("use_cache"):
-            raise Unfit("the call asks for a cache")
-        if arguments.get("output_attentions") or getattr(module.config, "output_attentions", False):
-            raise Unfit("the call asks for attention weights")
-        known = self.verdict.inputs
-        if known is not None and tensor_names(arguments | outer) - {*known, *FOR_THE_LOSS}:
-            raise Unfit("the call has inputs that the trial didn't see")
-        decoder = arguments.get(SOURCE[0]) is not None
-        labels = {name: outer[name] for name in LABELS if isinstance(outer.get(name), Tensor)}
-        mask = arguments.get(SOURCE[1] if decoder else "attention_mask")
-        labels = labels or self.host.labels_beside(mask)
-        call = read_call(arguments, self.host, labels.get("labels") if self.scope.seq2seq else None)
-        if decoder or not self.scope.seq2seq:
-            check_labels(call.packing, list(labels.values()), self.host)
-        if call.packing.lengths.all():
-            return call
-        if not self.verdict.through_head or not any(name in outer for name in labels):
-            # A pooler reads an empty row's first position.
-            raise Unfit("a row is empty")
-        return replace(call, packing=Packing(call.packing.lengths.clip(1), call.packing.width))
+    @property
+    def skips_through_head(self) -> bool:
+        """Whether the memory of a pass follows its real tokens, as far as is known."""
+        is_off = bool(self.state.layouts) and self.layout == "off"
+        return not is_off and any(head.is_possible for head in self.heads.values())
 
-    def run_trunk(self, module: nn.Module, forward: Forward, arguments: dict[str, Any]) -> Any:
-        """The trunk's output, or `None` to run it padded."""
-        ranks, call, cuts = Ranks(module), None, []
-        with suppress(Unfit):
-            call = self.read(module, arguments)
-        wanted = call is not None and (self.worthwhile(call.packing) or bool(self.scope.packed))
-        refused, wanted = map(bool, ranks.most(call is None, wanted))
-        if call is None or refused or not wanted:
-            return None
-        trunk, limits = self.trunks[module], self._limits[module]
-        bench = Bench(trunk, forward, ranks, self.model)
-        spread = partial(self.spread, call.packing)
-        if self.findings[module].layout == "flat" and limits.allow("flat", call, bench):
-            return trunk.flat(forward, call, spread)
-        cuts = self.cuts(call.packing, call.device)
-        most, fewest_rows = ranks.most(len(cuts), -call.packing.rows)
-        count = min(most, -fewest_rows)
-        if not limits.allow("groups", call, bench):
-            return None
-        cuts = cuts if count == len(cuts) else cut_into(call.packing.sizes, count)
-        return trunk.groups(forward, call, spread, cuts)
-
-    def run_head(
-        self, module: nn.Module, trunk: nn.Module, forward: Forward, arguments: dict[str, Any]
-    ) -> Any:
-        """The causal model's output, or `None` to run its head padded."""
-        try:
-            call = self.read(module, arguments)
-            labels = packed_labels(call)
-        except Unfit:
-            return None
-        if not self.worthwhile(call.packing):
-            return None
-        with self.within(packed=call.packing):
-            output = forward(**arguments | labels)
-        return padded_again(output, call.packing, partial(self._logits, call.packing))
+    def check_forced_layout(self) -> None:
+        asked, error = self.state.options.layout, self.state.last_error
+        if asked != "auto" and self.layout == "off" and error is not None:
+            raise ValueError(
+                f"The layout {asked!r} failed its check on this model. {error} "
+                'Use "auto", which picks a layout that passes, or "off".'
+            )
 
     @contextmanager
-    def within(self, **changes: Any) -> Iterator[None]:
-        before = self.scope
-        self.scope = replace(before, **changes)
-        try:
+    def _within(self, **changes: Any) -> Iterator[None]:
+        with overriding(self, _scope=replace(self._scope, **changes)):
             yield
-        finally:
-            self.scope = before
-
-    def _patch(self, module: nn.Module, owner: object, forward: Any) -> None:
-        handlers = {"generate": self._generate} if hasattr(type(module), "generate") else {}
-        self._patches.append(Patch(module, owner, forward=forward, **handlers))
 
     def _generate(self, generate: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
-        with self.within(generating=True):
+        with overriding(self, is_active=False):
             return generate(*args, **kwargs)
 
-    def _holder(
-        self,
-        module: nn.Module,
-        trunk: nn.Module | None,
-        seq2seq: bool,
-        forward: Forward,
-        args: tuple,
-        kwargs: dict[str, Any],
-    ) -> Any:
-        if self.scope.generating:
-            return forward(*args, **kwargs)
-        arguments = by_name(forward, args, kwargs)
-        given = {name: value for name, value in arguments.items() if value is not None}
-        if self.scope.arguments is not None:
-            # Only the outermost caller can ask for a cache. Inner ones pass the config's default.
-            given = {**self.scope.arguments, **{n: v for n, v in given.items() if n != "use_cache"}}
-        with self.within(arguments=given, seq2seq=seq2seq or self.scope.seq2seq):
-            output = None
-            if trunk is not None and self.scope.packed is None and not self.scope.seq2seq:
-                as_tuple, arguments = _as_dict(module, arguments)
-                output = self.run_head(module, trunk, forward, arguments)
-            if output is None:
-                return forward(*args, **kwargs)
-        return output.to_tuple() if as_tuple else output
+    def _selecting(self, forward: Forward, arguments: dict[str, Any], selection: Selection) -> Any:
+        with self._within(selection=selection):
+            return forward(**arguments)
 
-    def _trunk(
+    def _call(
         self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]
     ) -> Any:
-        if self.scope.generating or torch.jit.is_tracing():
+        if not self.is_active or torch.jit.is_tracing():
             return forward(*args, **kwargs)
-        as_tuple, arguments = _as_dict(module, by_name(forward, args, kwargs))
-        output = self.run_trunk(module, forward, arguments)
-        if output is None and self.scope.packed is None:
+        if not self._scope.is_outermost:
+            return self._run(module, forward, args, kwargs)
+        self.before_call()
+        try:
+            with self._within(is_outermost=False):
+                if torch.is_grad_enabled():
+                    return self._run_watched(module, forward, args, kwargs)
+                return self._run_unwatched(module, forward, args, kwargs)
+        finally:
+            self.state.host.forget_fetched()
+
+    def _run_watched(
+        self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        try:
+            return self._run(module, forward, args, kwargs)
+        except torch.OutOfMemoryError:
+            if self._ranks[module].size > 1 or not self.state.stop_observing():
+                raise
+        return self._run(module, forward, args, kwargs)
+
+    def _run_unwatched(
+        self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        state = self.state
+        if state.allows_unwatched:
+            return self._run(module, forward, args, kwargs)
+        key = f"outputs {list(self._ranks).index(module)}: {module.training} {given_names(kwargs)}"
+        comparison = OutputComparison(state, key, self._ranks[module], partial(dry_run, module))
+        # Some models add their outputs to the dict that they are given.
+        copies = tree_map(lambda leaf: leaf, (args, kwargs))
+        output = comparison.run(
+            partial(self._run, module, forward, args, kwargs),
+            partial(self._run, module, uncompiled(forward), *copies),
+            next(module.parameters()).device,
+        )
+        if state.was_denied and not state.in_evaluation:
+            state.note_padded(Reason.NO_GRADIENT)
+        return output
+
+    def _run(self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(module, PreTrainedModel):
             return forward(*args, **kwargs)
-        if output is None:
-            output = forward(**arguments)
-            line = self.scope.packed.pack(output["last_hidden_state"])  # type: ignore[union-attr]
-            output = rebuilt(output, {**output, "last_hidden_state": line[None]})
-        return output.to_tuple() if as_tuple else output
+        scope, arguments = self._scope, by_name(forward, args, kwargs)
+        if "*args" in arguments:
+            return forward(*args, **kwargs)
+        wanted = arguments.get("return_dict")
+        as_tuple = not (getattr(module.config, "return_dict", True) if wanted is None else wanted)
+        named = arguments | {"return_dict": True} if as_tuple else arguments
+        if module in self.backbones:
+            select = scope.selection.take if scope.selection else None
+            output = self.backbones[module].run(forward, named, scope.outer, select)
+        else:
+            with self._within(outer=self._outer(module, arguments)):
+                output = (
+                    self.heads[module].run(forward, named) if self._may_select(module) else None
+                )
+                if output is None:
+                    output, as_tuple = forward(*args, **kwargs), False
+        if scope.selection is not None:
+            scope.selection.inner = module, output  # the outermost of these returns last
+        return output.to_tuple() if as_tuple and hasattr(output, "to_tuple") else output
 
-    def spread(self, packing: Packing, name: str, line: Tensor) -> Tensor:
-        self.skipped |= not packing.full
-        if name == "last_hidden_state" and self.scope.packed is not None:
-            if not np.array_equal(self.scope.packed.lengths, packing.lengths):
-                raise Unfit("the head gives its trunk other rows than its own")
-            return line[None]
-        return self._watch(packing.unpack(line, self.marked), packing)
+    def _may_select(self, module: nn.Module) -> bool:
+        return module in self.heads and self._scope.selection is None
 
-    def _logits(self, packing: Packing, line: Tensor) -> Tensor:
-        return self._watch(unpack_lazily(line, packing, self.marked), packing)
+    def _outer(self, module: nn.Module, arguments: dict[str, Any]) -> Outer:
+        around, (is_seq2seq, generates) = self._scope.outer, self._outers[module]
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if around.arguments:
+            # Inner calls pass on the config's wish for a cache, and labels that we have replaced.
+            given = {name: given[name] for name in given.keys() - {"use_cache", *CACHES}}
+            if self._scope.selection is not None:
+                return around
+        is_seq2seq |= around.is_seq2seq
+        shifts = (generates or around.shifts) and not is_seq2seq
+        return Outer(around.arguments | given, is_seq2seq, shifts)
 
 
-def _as_dict(module: nn.Module, arguments: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
-    """Whether the caller wants a tuple, and the arguments that give named outputs."""
-    wanted = arguments.get("return_dict")
-    if getattr(module.config, "return_dict", True) if wanted is None else wanted:
-        return False, arguments
-    return True, arguments | {"return_dict": True}
+def _recomputed_parts(backbone: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The methods through which checkpointing can reach an attention."""
+    for module in list(backbone.modules())[1:]:
+        if is_compiled_module(module) or introspection.has_config(module):
+            yield module, "forward"
+        if vars(module).get("_compiled_call_impl") is not None:
+            yield module, "_compiled_call_impl"

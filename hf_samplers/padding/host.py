@@ -1,62 +1,92 @@
-"""Read lengths on the host, so that a step never waits for the device to tell them."""
+"""Move indices and masks between the host and the device, with as few waits as possible."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .verdict import Unfit
+from ..base.snapshot import version_of
+from ..batch import tensor_in
 
-IGNORED = -100
-
-
-def mask_lengths(mask: Tensor) -> np.ndarray:
-    """Raises `Unfit` unless each row is ones and then zeros."""
-    lengths = (mask != 0).sum(dim=-1)
-    if mask.ndim != 2 or not (mask == (torch.arange(mask.shape[1]) < lengths[:, None])).all():
-        raise Unfit("the rows aren't padded on the right")
-    return lengths.numpy()
+LABELS = ("labels", "shift_labels")
+# Only CUDA's allocator keeps the source of a copy alive until the device has read it.
+_IN_FLIGHT: deque[Tensor] = deque(maxlen=256)
 
 
-def label_lengths(labels: Tensor) -> np.ndarray:
-    """Each row reaches to its last label, and has at least one position."""
-    reach = (labels != IGNORED) * torch.arange(1, labels.shape[-1] + 1)
-    return reach.amax(dim=-1).clamp(min=1).numpy()
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device, without waiting for it where that is safe."""
+    tensor = torch.from_numpy(np.array(values, order="C"))
+    if device.type in ("cpu", "mps"):
+        return tensor.to(device)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    _IN_FLIGHT.append(tensor)
+    return tensor.to(device, non_blocking=True)
 
 
 def _identity(tensor: Tensor) -> tuple:
-    # No public member tells whether a tensor was changed in place.
-    version = 0 if tensor.is_inference() else tensor._version  # noqa: SLF001
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.numel(), version
+    """The same for a tensor and a reshaped view of it, until either is changed in place."""
+    layout = tensor.numel() if tensor.is_contiguous() else (tensor.shape, tensor.stride())
+    return tensor.device, tensor.data_ptr(), tensor.dtype, layout, version_of(tensor)
 
 
-class Host:
-    """The batch that is about to run, as the host has it."""
+def _as_integers(tensor: Tensor) -> Tensor:
+    """The only floats that are read are masks, where all but 0 and 1 may become 2."""
+    if tensor.is_floating_point():
+        tensor = torch.where((tensor == 0) | (tensor == 1), tensor.detach(), 2)
+    return tensor.long()
+
+
+class HostCopies:
+    """The values of device tensors. Those of the announced batch cost no wait."""
 
     def __init__(self, host_batch: Any = None, device_batch: Any = None) -> None:
-        self._batch: dict[str, Tensor] = {}
-        self._twins: dict[tuple, tuple[Tensor, Tensor]] = {}
-        if not isinstance(host_batch, Mapping) or not isinstance(device_batch, Mapping):
-            return
-        for name, value in host_batch.items():
-            twin = device_batch.get(name)
-            if isinstance(value, Tensor) and isinstance(twin, Tensor):
-                self._batch[name] = value
-                if value.is_cpu and twin.shape == value.shape and twin.is_contiguous():
-                    # Holding the twin keeps its address from being used again.
-                    self._twins[_identity(twin)] = value, twin
+        self._batch = dict(device_batch) if isinstance(device_batch, Mapping) else {}
+        # Holding the device's tensor keeps its address from being used again.
+        self._announced: dict[tuple, tuple[Tensor, Tensor]] = {}
+        self._fetched: dict[tuple, tuple[Tensor, Tensor]] = {}
+        for name in self._batch:
+            value, twin = tensor_in(host_batch, name), tensor_in(device_batch, name)
+            if (
+                value is not None
+                and twin is not None
+                and value.is_cpu
+                and twin.shape == value.shape
+            ):
+                self._announced[_identity(twin)] = value, twin
 
-    def copy_of(self, tensor: Tensor) -> Tensor:
-        known = self._twins.get(_identity(tensor)) if tensor.is_contiguous() else None
-        return known[0].reshape(tensor.shape) if known else tensor.cpu()
+    def fetch(self, tensors: Iterable[Any]) -> None:
+        """Bring those that aren't on the host yet there, in one copy."""
+        missing = [one for one in tensors if isinstance(one, Tensor) and self._known(one) is None]
+        if missing:
+            flat = [_as_integers(one).flatten().to(missing[0].device) for one in missing]
+            parts = torch.cat(flat).cpu().split([one.numel() for one in missing])
+            for tensor, part in zip(missing, parts, strict=True):
+                self._fetched[_identity(tensor)] = part, tensor
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        self.fetch([tensor])
+        known = self._known(tensor)
+        assert known is not None
+        return _as_integers(known).reshape(tensor.shape).numpy()
+
+    def forget_fetched(self) -> None:
+        self._fetched.clear()
 
     def labels_beside(self, mask: Any) -> dict[str, Tensor]:
         """The labels of the batch with this mask. Trainer may keep them from the model."""
-        ours = self._batch.get("attention_mask")
-        if ours is None or not isinstance(mask, Tensor) or mask.shape != ours.shape:
+        own = tensor_in(self._batch, "attention_mask")
+        if own is None or not isinstance(mask, Tensor) or _identity(mask) != _identity(own):
             return {}
-        if not torch.equal(self.copy_of(mask), self.copy_of(ours)):
-            return {}
-        return {name: self._batch[name] for name in ("labels", "shift_labels") & self._batch.keys()}
+        return {
+            name: self._batch[name] for name in LABELS if torch.is_tensor(self._batch.get(name))
+        }
+
+    def _known(self, tensor: Tensor) -> Tensor | None:
+        if tensor.is_cpu:
+            return tensor
+        entry = self._announced.get(_identity(tensor)) or self._fetched.get(_identity(tensor))
+        return entry[0] if entry else None

@@ -1,127 +1,213 @@
-"""The two ways to run a trunk's call with less padding."""
+"""The two ways to run a backbone's call with less padding: `Flat` and `Groups`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from .anatomy import configured, takes
-from .attention import Line
-from .calls import Call
-from .outputs import Spread, assemble
-from .packing import Packing
-from .verdict import Unfit
+from ..base.overrides import overriding
+from .attention import PackedBatch, PackedMask
+from .calls import MASK, Call, row_ends
+from .grouping import cheapest_cut, cut_into
+from .host import upload
+from .introspection import has_config, takes
+from .kernels import Card
+from .outputs import LAST, POOLED, Unpack, rebuilt, unpacked
+from .reasons import Reason, Unsupported
+from .token_map import NO_TOKEN, TokenMap, map_tokens
 
 Forward = Callable[..., Any]
 _NOISE = "neftune_noise_alpha"
 
 
-class Trunk:
-    """Runs calls of one trunk module in either layout."""
+@dataclass(frozen=True)
+class Packing:
+    """How to lay a call out."""
+
+    layout: str
+    # Some models number a row's real tokens, and most number its columns. A check finds out.
+    counts_tokens: bool = False
+    shares_prefixes: bool = False
+
+
+class Backbone:
+    """A backbone module, with what both layouts need to know of it."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self._configs = list({id(one.config): one.config for one in configured(module)}.values())
+        configs = [one.config for one in module.modules() if has_config(one)]
+        self.configs = list({id(config): config for config in configs}.values())
+        self.takes_positions = takes(module, "position_ids")
+        # In a new model, half precision can round its leak away before a check sees it.
+        self.has_convolution = any(
+            isinstance(one, nn.Conv1d) and one.kernel_size != (1,) for one in module.modules()
+        )
         # NEFTune may be put on an embedding later, and under PEFT on a wrapper around one.
         self._noisy = [
             one for one in module.modules() if isinstance(one, nn.Embedding) or _NOISE in vars(one)
         ]
-        self._takes_positions = takes(module, "position_ids")
 
-    def flat(self, forward: Forward, call: Call, spread: Spread) -> Any:
-        """The real tokens in one row, with attention kept within each of the rows they were."""
-        if call.source_width:
-            raise Unfit("the decoder attends to an encoder")
-        if not self._takes_positions:
-            raise Unfit("the model takes no position ids")
-        packing = call.packing
-        tokens = {"position_ids": self._positions(call)}
-        tokens |= {name: packing.pack(value) for name, value in call.tokens.items()}
-        tokens["attention_mask"] = torch.ones_like(tokens["attention_mask"])
-        line = Line(packing, self._configs)
-        with line.running(), self._noise_scaled(packing.total / packing.width), self._pooling(call):
-            output = forward(**call.arguments | {name: one[None] for name, one in tokens.items()})
-        if not line.attended:
-            raise Unfit("the model doesn't use Transformers' attention interface")
-        return assemble(
-            [output], [Packing(np.array([packing.total]), packing.total)], packing, spread
-        )
-
-    def groups(self, forward: Forward, call: Call, spread: Spread, cuts: list[slice]) -> Any:
-        """Rows of like length together, each group padded to its own longest."""
-        packing = call.packing
-        outputs, parts = [], []
-        with self._not_reentrant():
-            for cut in cuts:
-                # Some models take a single position for a step of generation.
-                width = min(max(int(packing.sizes[cut.start]), 2), packing.width)
-                group = call.select(packing.order[cut], width, crop_source=True)
-                with self._noise_scaled(width / packing.width):
-                    outputs.append(forward(**group.arguments))
-                parts.append(group.packing)
-        return assemble(outputs, parts, packing, spread)
-
-    def _positions(self, call: Call) -> Tensor:
-        columns = call.packing.on(call.device, "column")
+    def default_positions(self, call: Call, packing: Packing) -> Tensor:
+        """(rows, width): the position ids that the model would give the padded batch."""
         table = getattr(getattr(self.module, "embeddings", None), "position_embeddings", None)
         pad = getattr(table, "padding_idx", None)
-        if pad is None:
-            return columns
-        # As RoBERTa does, count the tokens that aren't the padding token, from that token's id.
-        if call.main != "input_ids":
-            return columns + pad + 1
-        counted = call.tokens["input_ids"] != pad
-        return call.packing.pack(counted.cumsum(dim=1) * counted + pad)
+        if pad is not None and call.main == "input_ids":
+            # As RoBERTa does, count the tokens that aren't the padding token, from that token's id.
+            counted = call.per_token["input_ids"] != pad
+            return counted.cumsum(dim=1) * counted + pad
+        return upload(_positions(call, packing) + (0 if pad is None else pad + 1), call.device)
 
     @contextmanager
-    def _pooling(self, call: Call) -> Iterator[None]:
-        """A pooler gets rows again, in the line's order."""
-        with ExitStack() as stack:
-            pooler = getattr(self.module, "pooler", None)
-            if isinstance(pooler, nn.Module):
-                rows = Packing(call.packing.sizes, call.packing.width)
-                hook = partial(_unpack_first, rows)
-                stack.enter_context(pooler.register_forward_pre_hook(hook))
-            yield
-
-    @contextmanager
-    def _noise_scaled(self, ratio: float) -> Iterator[None]:
+    def noise_scaled(self, ratio: float) -> Iterator[None]:
         """NEFTune divides its noise by the root of the width, which is `ratio` × the stock one."""
         with ExitStack() as stack:
             for table in self._noisy:
                 if alpha := vars(table).get(_NOISE):
-                    stack.enter_context(_set(table, _NOISE, alpha * ratio**0.5))
+                    stack.enter_context(overriding(table, **{_NOISE: alpha * ratio**0.5}))
             yield
 
     @contextmanager
-    def _not_reentrant(self) -> Iterator[None]:
+    def not_reentrant(self) -> Iterator[None]:
         """Reentrant checkpoints give a weight one gradient for each group, which DDP refuses."""
-        name = "_gradient_checkpointing_func"
         with ExitStack() as stack:
             for module in self.module.modules() if torch.distributed.is_initialized() else ():
-                checkpoint = vars(module).get(name)
-                if isinstance(checkpoint, partial) and checkpoint.keywords.get("use_reentrant"):
-                    stack.enter_context(
-                        _set(module, name, partial(checkpoint, use_reentrant=False))
-                    )
+                for name, function in list(vars(module).items()):
+                    if isinstance(function, partial) and function.keywords.get("use_reentrant"):
+                        changed = {name: partial(function, use_reentrant=False)}
+                        stack.enter_context(overriding(module, **changed))
             yield
 
 
-def _unpack_first(rows: Packing, _: nn.Module, args: tuple) -> tuple:
-    if not args or args[0].ndim != 3:
-        raise Unfit("the pooler sees only the first token")
-    return rows.unpack(args[0].squeeze(0)), *args[1:]
+def _positions(call: Call, packing: Packing) -> np.ndarray:
+    if packing.counts_tokens:
+        return (call.mask.cumsum(axis=1) * call.mask - 1).clip(0)
+    return np.broadcast_to(np.arange(call.width), call.mask.shape)
 
 
-@contextmanager
-def _set(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    before = vars(module)[name]
-    vars(module)[name] = value
-    try:
-        yield
-    finally:
-        vars(module)[name] = before
+class Flat:
+    """The distinct tokens in one packed sequence, with attention kept within each row."""
+
+    def __init__(self, backbone: Backbone, call: Call, packing: Packing) -> None:
+        self._backbone = backbone
+        self._call = call
+        self._packing = packing
+        inputs = []
+        if packing.shares_prefixes:
+            inputs = [part for values in call.on_host.values() for part in _columns(values)]
+            if inputs and call.gaps.any() and "position_ids" not in call.on_host:
+                inputs.append(_positions(call, packing))
+        self.token_map, self.segments = map_tokens(call.mask, call.scored, inputs)
+        self.passes = [self.token_map.tokens]
+        self.shared = int(call.needed.sum()) - self.token_map.tokens
+
+    def run(self, forward: Forward, unpack: Unpack, rows: np.ndarray | None = None) -> Any:
+        """The padded call's output. `unpack` may return only some `rows`."""
+        backbone, call, tokens = self._backbone, self._call, self.token_map.tokens
+        if call.source_width:
+            raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "its decoder attends to an encoder")
+        if not backbone.takes_positions:
+            raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "it takes no position ids")
+        if backbone.has_convolution:
+            raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "a convolution would run across the rows")
+        ready = call.ready_masks
+        is_one_mask = isinstance(ready, Tensor)
+        batch = PackedBatch(
+            self.segments, backbone.configs, call.device, ready if is_one_mask else None
+        )
+        arguments = self._packed_arguments()
+        if ready is not None and not is_one_mask:
+            arguments[MASK] = tree_map_only(Tensor, partial(PackedMask.from_tensor, batch), ready)
+        with batch.using(), backbone.noise_scaled(tokens / call.width):
+            output = forward(**arguments)
+        values = unpacked([output], [(1, tokens)], unpack)
+        if POOLED in output:
+            # The pooler has seen the packed sequence as one row.
+            values[POOLED] = backbone.module.pooler(values[LAST])  # type: ignore[operator]
+        return rebuilt(output, values)
+
+    def _packed_arguments(self) -> dict[str, Any]:
+        call = self._call
+        per_token = dict(call.per_token)
+        if "position_ids" not in per_token:
+            per_token["position_ids"] = self._backbone.default_positions(call, self._packing)
+        source = upload(self.token_map.source, call.device)
+        packed = {
+            name: one.flatten(0, 1).index_select(0, source)[None] for name, one in per_token.items()
+        }
+        packed[MASK] = torch.ones_like(packed[MASK])
+        return call.arguments_with(packed)
+
+
+def _columns(values: np.ndarray) -> list[np.ndarray]:
+    """Position ids of several axes are one input for each axis."""
+    return list(np.moveaxis(values.reshape(*values.shape[:2], -1), -1, 0))
+
+
+class Groups:
+    """Rows of like length together, each group padded to its own longest row."""
+
+    shared = 0
+
+    def __init__(
+        self, backbone: Backbone, call: Call, packing: Packing, cost: float, count: int = 0
+    ) -> None:
+        """Each group costs `cost` tokens more. `count` fixes their number instead."""
+        self._backbone = backbone
+        self._call = call
+        self._packing = packing
+        first = call.needed.argmax(axis=1)
+        spans = row_ends(call.needed) - first
+        self._order = np.argsort(-spans, kind="stable")
+        sizes = spans[self._order]
+        # A group without padding gets no mask, and grouped queries then get SDPA's math kernel.
+        spare = int(Card.of(call.device).is_accelerator)
+        if spare and sizes[0] == call.width:
+            sizes[: np.count_nonzero(sizes == call.width) + 1] = call.width
+        self._groups = []
+        for cut in cut_into(sizes, count) if count else cheapest_cut(sizes, cost):
+            # Some models take a single position for a step of generation.
+            width = min(max(int(sizes[cut.start]) + spare, 2), call.width)
+            rows = self._order[cut]
+            self._groups.append((rows, width, np.minimum(first[rows], call.width - width)))
+        parts = [
+            ((rows * call.width + starts)[:, None] + np.arange(width)).ravel()
+            for rows, width, starts in self._groups
+        ]
+        source = np.concatenate(parts)
+        slot = np.empty(call.mask.size, np.int64)
+        slot[source] = np.arange(len(source))
+        self.token_map = TokenMap(
+            np.where(call.needed, slot.reshape(call.mask.shape), NO_TOKEN), source
+        )
+        self.passes = [len(part) for part in parts]
+
+    def run(self, forward: Forward, unpack: Unpack, rows: np.ndarray | None = None) -> Any:
+        """The padded call's output. `unpack` may return only some `rows`."""
+        backbone, call = self._backbone, self._call
+        # Cutting padding off the left renumbers the columns.
+        renumbers = call.gaps.any() and not self._packing.counts_tokens and backbone.takes_positions
+        if renumbers and "position_ids" not in call.per_token:
+            positions = {"position_ids": backbone.default_positions(call, self._packing)}
+            call = replace(call, per_token=call.per_token | positions)
+        outputs = []
+        with backbone.not_reentrant():
+            for group in self._groups:
+                with backbone.noise_scaled(group[1] / call.width):
+                    outputs.append(
+                        forward(**call.select(*group).without_source_padding().arguments)
+                    )
+        values = unpacked(outputs, [(len(own), width) for own, width, _ in self._groups], unpack)
+        if POOLED in outputs[0]:
+            places = np.argsort(self._order)[slice(None) if rows is None else rows]
+            pooled = torch.cat([output[POOLED] for output in outputs])
+            values[POOLED] = pooled[upload(places, pooled.device)]
+        return rebuilt(outputs[0], values)
+
+
+Layout = Flat | Groups

@@ -1,47 +1,101 @@
-"""Logits of the padded shape that take no memory until someone reads them."""
+"""Logits of the padded shape that take no memory, and no work, until someone reads them."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .packing import Packing
+from .host import upload
 
-# What Accelerate, DDP and FSDP do with every output. None of it needs the values.
+# What Accelerate, DDP, FSDP and DeepSpeed do with every output. None of it needs the values.
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "_base")
-_METHODS = ("size", "dim", "numel", "is_floating_point", "register_hook", "float", "clone")
+_METHODS = (
+    "size",
+    "dim",
+    "numel",
+    "is_floating_point",
+    "register_hook",
+    "float",
+    "clone",
+    "detach",
+)
 _BLIND = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _BLIND |= {getattr(Tensor, name) for name in _METHODS} | {torch.is_floating_point}
-_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)  # noqa: SLF001
+_ATEN = torch.ops.aten
+_COPIES = (_ATEN.clone.default, _ATEN._to_copy.default, _ATEN.detach.default)  # noqa: SLF001
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """How to make a (rows, width, ...) tensor from its values at some positions.
+
+    The values at the `later` positions are `compute(*inputs)`. All others are the `placeholder`.
+    """
+
+    shape: tuple[int, ...]
+    known: np.ndarray
+    later: np.ndarray
+    compute: Callable[..., Tensor]
+    inputs: Sequence[Tensor]  # leaves, which stand for those that gradients go on to
+    placeholder: Callable[[], Tensor]
+
+    @cached_property
+    def later_values(self) -> Tensor:
+        with torch.set_grad_enabled(any(one.requires_grad for one in self.inputs)):
+            return self.compute(*self.inputs)
+
+    def dense(self, values: Tensor) -> Tensor:
+        rows = self.placeholder().expand(self.shape[0] * self.shape[1], *self.shape[2:]).clone()
+        rows.index_copy_(0, upload(self.known, values.device), values)
+        if len(self.later):
+            rows.index_copy_(0, upload(self.later, values.device), self.later_values.detach())
+        return rows.view(self.shape)
+
+    def gradients(self, gradient: Tensor) -> list[Tensor | None]:
+        """For the known values, and for each input."""
+        rows = gradient.flatten(0, 1)
+        known = rows.index_select(0, upload(self.known, rows.device))
+        wanted = [one for one in self.inputs if one.requires_grad]
+        if not len(self.later) or not wanted:
+            return [known, *[None] * len(self.inputs)]
+        later = rows.index_select(0, upload(self.later, rows.device))
+        options = {"retain_graph": True, "allow_unused": True}
+        found = iter(torch.autograd.grad(self.later_values, wanted, later, **options))
+        return [known, *(next(found) if one.requires_grad else None for one in self.inputs)]
 
 
 class LazyPadded(Tensor):
-    """A (rows, width, ...) tensor that holds only its real positions until it is used."""
+    """A tensor without storage, which `fill` computes when it is first used."""
 
-    line: Tensor | None
-    packing: Packing
-    marked: bool
-    dense: Tensor
+    fill: Callable[[], Tensor]
+    dense: Tensor | None
     tracked: Tensor | None
 
     @staticmethod
-    def __new__(cls, line: Tensor, packing: Packing, marked: bool) -> "LazyPadded":
-        shape = (packing.rows, packing.width, *line.shape[1:])
+    def __new__(
+        cls, fill: Callable[[], Tensor], shape: Sequence[int], like: Tensor
+    ) -> "LazyPadded":
         # torch's documented way to make a tensor with no storage.
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=line.dtype, device=line.device)  # noqa: SLF001
-        self.line, self.packing, self.marked, self.tracked = line.detach(), packing, marked, None
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)  # noqa: SLF001
+        self.fill, self.dense, self.tracked = fill, None, None
         return self
 
     def filled(self) -> Tensor:
         """The values, outside autograd."""
-        if self.line is not None:
-            self.dense, self.line = self.packing.unpack(self.line, self.marked), None
+        if self.dense is None:
+            self.dense = self.fill()
+            del self.fill
         return self.dense
 
     def plain(self) -> Tensor:
         """An ordinary tensor, whose gradient flows back through this one."""
         if self.tracked is None:
+            self.filled()  # outside the function below, where autocast and autograd are as given
             with torch.enable_grad():
                 self.tracked = _Fill.apply(self)
         return self.tracked
@@ -58,22 +112,26 @@ class LazyPadded(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _COPIES and args[0].line is not None:
-            return cls(func(args[0].line, **kwargs or {}), args[0].packing, args[0].marked)
+        if func in _COPIES and args[0].dense is None:
+            (source,), copy = args, partial(func, **kwargs or {})
+            like, fill = torch.empty(0, dtype=source.dtype, device=source.device), source.fill
+            return cls(lambda: copy(fill()), source.shape, copy(like))
         args, kwargs = tree_map_only(cls, cls.filled, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 class _Defer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, line: Tensor, packing: Packing, marked: bool) -> Tensor:
-        ctx.packing = packing
+    def forward(ctx: Any, deferred: Deferred, values: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.deferred = deferred
         ctx.set_materialize_grads(False)
-        return LazyPadded(line, packing, marked)
+        return LazyPadded(partial(deferred.dense, values.detach()), deferred.shape, values)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return None if gradient is None else ctx.packing.pack(gradient), None, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * (2 + len(ctx.deferred.inputs))
+        return None, *ctx.deferred.gradients(gradient)
 
 
 class _Fill(torch.autograd.Function):
@@ -86,6 +144,6 @@ class _Fill(torch.autograd.Function):
         return gradient
 
 
-def unpack_lazily(line: Tensor, packing: Packing, marked: bool = False) -> Tensor:
-    """What `packing.unpack` gives, computed when it is first used."""
-    return _Defer.apply(line, packing, marked)
+def lazily(deferred: Deferred, values: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """The tensor that `deferred` describes. Its gradient goes to `values` and to `inputs`."""
+    return _Defer.apply(deferred, values, *inputs)

@@ -1,20 +1,20 @@
-"""Give the outputs of a line, or of several groups, the shapes of the padded batch."""
+"""Give the outputs of a packed sequence, or of several groups, the shapes of the padded batch."""
 
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from .packing import Packing, upload
-from .verdict import Unfit
+from .reasons import Reason, Unsupported
 
 CACHES = ("cache", "past_key_values", "cache_params", "mems", "state")
-# Takes an output's name and its values for the line, and gives the tensor to return.
-Spread = Callable[[str, Tensor], Tensor]
+POOLED = "pooler_output"
+LAST = "last_hidden_state"
+# Takes an output's name and its values for the tokens, and gives the tensor to return.
+Unpack = Callable[[str, Tensor], Tensor]
 
 
 class NoCache:
@@ -27,6 +27,8 @@ class NoCache:
 
 
 def rebuilt(output: ModelOutput, values: dict[str, Any]) -> ModelOutput:
+    """An output of the same class, with these values in place of its own."""
+    values = {**output, **values}
     declared = {field.name for field in fields(output)}
     result = type(output)(**{name: values[name] for name in values.keys() & declared})
     for name in values.keys() - declared:
@@ -34,14 +36,8 @@ def rebuilt(output: ModelOutput, values: dict[str, Any]) -> ModelOutput:
     return result
 
 
-def assemble(
-    outputs: list[Any], parts: list[Packing], whole: Packing, spread: Spread
-) -> ModelOutput:
-    """One output from those of `parts`, which hold the rows of `whole` from the longest down."""
-
-    def line(values: list[Tensor]) -> Tensor:
-        packed = [part.pack(value) for part, value in zip(parts, values, strict=True)]
-        return torch.cat(packed) if len(packed) > 1 else packed[0]
+def unpacked(outputs: list[Any], shapes: list[tuple[int, int]], unpack: Unpack) -> dict[str, Any]:
+    """The values that these outputs have for each token. Their inputs had these `shapes`."""
 
     def join(name: str, values: list[Any]) -> Any:
         first = values[0]
@@ -51,48 +47,18 @@ def assemble(
             return NoCache()
         if isinstance(first, tuple | list):
             return type(first)(join(name, list(each)) for each in zip(*values, strict=True))
-        if isinstance(first, Tensor) and first.ndim >= 2:
-            pairs = list(zip(parts, values, strict=True))
-            if first.ndim == 2 and name == "pooler_output":
-                return torch.cat(values)[upload(np.argsort(whole.order), first.device)]
-            if first.ndim > 2 and all(v.shape[:2] == (p.rows, p.width) for p, v in pairs):
-                return spread(name, line(values))
-            if first.ndim == 2 and all(len(v) == p.rows * p.width for p, v in pairs):
-                # A router's logits have rows and positions in one dimension.
-                values = [v.unflatten(0, (p.rows, p.width)) for p, v in pairs]
-                return spread(name, line(values)).flatten(0, 1)
-        raise Unfit(f"the output `{name}` has no value for each token")
+        if isinstance(first, Tensor) and first.ndim > 2 and first.shape[:2] == shapes[0]:
+            return unpack(name, _joined([value.flatten(0, 1) for value in values]))
+        if isinstance(first, Tensor) and first.shape[:-1] == (shapes[0][0] * shapes[0][1],):
+            # A router's logits have rows and positions in one dimension.
+            return unpack(name, _joined(values)).flatten(0, 1)
+        raise Unsupported(Reason.LAYOUT_UNSUPPORTED, f"{name} has no value for each token")
 
     if not isinstance(outputs[0], ModelOutput):
-        raise Unfit("the trunk doesn't return a ModelOutput")
-    joined = {name: join(name, [output[name] for output in outputs]) for name in outputs[0]}
-    return rebuilt(outputs[0], joined)
+        raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "it doesn't return a ModelOutput")
+    names = [name for name in outputs[0] if name != POOLED]
+    return {name: join(name, [output[name] for output in outputs]) for name in names}
 
 
-class Watch:
-    """The last guard: in the first backward passes, no gradient may reach a padded position."""
-
-    def __init__(self, passes: int = 8) -> None:
-        self._left = passes
-        self._last: Packing | None = None
-
-    def __call__(self, padded: Tensor, packing: Packing) -> Tensor:
-        if padded.requires_grad and (self._left or packing is self._last):
-            self._left -= packing is not self._last
-            self._last = packing
-            padded.register_hook(lambda gradient: self._check(gradient, packing))
-        return padded
-
-    @staticmethod
-    def _check(gradient: Tensor | None, packing: Packing) -> None:
-        if gradient is None:
-            return
-        cells = gradient.reshape(packing.rows, packing.width, -1)
-        # An overflow under float16 leaves NaN, which is greater than nothing.
-        reached = (cells.amax(dim=-1) > 0) | (cells.amin(dim=-1) < 0)
-        if (reached & ~packing.on(gradient.device, "real")).any():
-            raise RuntimeError(
-                "The loss reads the model's output at padded positions, which were skipped. "
-                'Mask them in the loss, or set skip_padding="off" (in a plain loop, leave out '
-                "skip_padding)."
-            )
+def _joined(values: list[Tensor]) -> Tensor:
+    return torch.cat(values) if len(values) > 1 else values[0]

@@ -2,22 +2,38 @@
 
 import inspect
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import config
+
+from ..base.log import logger
+from .reasons import Reason
 
 # Called with the wrapped method, and the call's positional and keyword arguments.
 Handler = Callable[[Callable[..., Any], tuple, dict[str, Any]], Any]
 
 
 class Patch:
-    """Sends calls of a module's methods to handlers until it is removed."""
+    """Sends calls of a module's methods to handlers until it is removed.
 
-    def __init__(self, module: nn.Module, owner: object, **handlers: Handler) -> None:
+    A compiler ends its graph at a handler, and compiles the wrapped method when that calls it.
+    With `is_eager_only`, or if the graph may not end, it passes over the handler instead.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        owner: object,
+        handlers: dict[str, Handler],
+        is_eager_only: bool = False,
+    ) -> None:
         self.owner: object = owner
+        self._is_eager_only = is_eager_only
         self._module = module
         self._handlers = handlers
         self._earlier = {name: vars(module).get(name) for name in (*handlers, "__getstate__")}
@@ -44,10 +60,14 @@ class Patch:
             if module is not self._module:
                 # Accelerate wrapped us, and a deep copy bound its wrapper to the copy.
                 return (function or getattr(type(module), name))(module, *args, **kwargs)
-            if torch.compiler.is_compiling() or name not in self._handlers:
+            is_compiling = torch.compiler.is_compiling()
+            if name not in self._handlers or (is_compiling and self._is_passed_over()):
                 return inner(*args, **kwargs)
-            return self._handlers[name](inner, args, kwargs)
+            return _outside_the_graph(self._handlers[name], inner, args, kwargs)
 
+        if not self._is_eager_only:
+            # The compiler limits its recompilations for each code object.
+            method.__code__ = method.__code__.replace()
         update_wrapper(method, function or inner)
         signature = inspect.signature(inner)
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
@@ -58,13 +78,16 @@ class Patch:
             del vars(method)["__wrapped__"]
         return MethodType(method, self._module)
 
+    def _is_passed_over(self) -> bool:
+        return self._is_eager_only or _needs_full_graph()
+
     def _state(self) -> dict[str, Any]:
         state = dict(type(self._module).__getstate__(self._module))
         self._strip(state)
         return state
 
     def _strip(self, state: dict[str, Any]) -> None:
-        if state.get("_original_forward") == self._ours["forward"]:
+        if "forward" in self._ours and state.get("_original_forward") == self._ours["forward"]:
             state["_original_forward"] = self._inner["forward"]
         for name, ours in self._ours.items():
             if state.get(name) == ours:
@@ -73,11 +96,49 @@ class Patch:
                     state[name] = self._earlier[name]
 
 
+@torch.compiler.assume_constant_result
+def _needs_full_graph() -> bool:
+    """Runs while the compiler traces. Nothing public tells whether a graph break would raise."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if not InstructionTranslator.current_tx().one_graph:
+        return False
+    logger.info(f"skip_padding: off. {Reason.FULL_GRAPH.explain()}")
+    return True
+
+
+@torch.compiler.disable(recursive=False)
+def _outside_the_graph(
+    handler: Handler, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+) -> Any:
+    """`torch.compiler.disable` would also keep the method that the handler calls from compiling."""
+    compiler = set_eval_frame(None)
+    try:
+        return handler(partial(_compiled, compiler, method) if compiler else method, args, kwargs)
+    finally:
+        set_eval_frame(compiler)
+
+
+def _compiled(compiler: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # Past its limit the compiler gives up, and a frame now has padded and packed variants.
+    with config.patch(recompile_limit=3 * config.recompile_limit):
+        before = set_eval_frame(compiler)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            set_eval_frame(before)
+
+
+def uncompiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The method that a handler was given, as it runs without the compiler."""
+    return method.args[1] if isinstance(method, partial) and method.func is _compiled else method
+
+
 def by_name(method: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments as keywords. Those that have no name are kept under `*args`."""
     if not args:
         return dict(kwargs)
-    parameters = inspect.signature(method).parameters.values()
+    parameters = inspect.signature(uncompiled(method)).parameters.values()
     names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
     rest = {"*args": args[len(names) :]} if len(args) > len(names) else {}
     return {**dict(zip(names, args, strict=False)), **rest, **kwargs}

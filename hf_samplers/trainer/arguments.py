@@ -9,10 +9,10 @@ from typing import Any
 
 from transformers import Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
-from ..base.validation import check_choice, check_positive
+from ..base.validation import check_bool, check_choice, check_positive
 from ..data.job import processes_per_replica
 from ..loss.counts import LOSS_UNITS
-from ..padding import LAYOUTS
+from ..padding.state import LAYOUTS
 from ..planning.settings import STRATEGIES
 from .fields import DEFAULTS, Options, describe_options, is_set
 from .options import accumulation_for, finds_budget, strategy_of, training_settings
@@ -41,6 +41,7 @@ class SortishArgumentsMixin(Options):
                 "A mixture needs mixture_column, and mixture_shares or mixture_temperature."
             )
         check_choice("loss_unit", self.loss_unit, LOSS_UNITS)
+        check_bool("share_prefixes", self.share_prefixes)
         check_choice("skip_padding", self.skip_padding, LAYOUTS)
         if isinstance(self.max_tokens_per_batch, str) and not finds_budget(self):
             with suppress(ValueError):  # the command line gives text

@@ -2,26 +2,28 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import psutil
 import torch
 from accelerate.utils import gather_object, model_has_dtensor, release_memory
-from torch.nn import Linear
 
+from ..base.dry_run import is_out_of_memory
+from ..base.overrides import overriding
 from ..data.tables import TableLoader, dry_run_batch
-from ..padding.rehearsal import traceless
 from ..planning.advice import longest_cost
 from ..planning.budget.worst import worst_batches
-from .memory import is_out_of_memory
-from .trial import Findings, Rehearsal
+from .accelerators import LoneAccelerator
+from .dry_runs import batch_loss, trainer_dry_run
 
 _MOST = 2**17  # beyond this a batch is no faster, and only makes the steps fewer
 _MOST_LONGEST_ROWS = 64  # the bound where lengths are in a small unit, such as samples
 _PRECISION = 0.05
 _MARGIN = 0.95  # for fragmentation, and for the shapes between those that were tried
-_HOST_SHARE = 1 / 8  # of the memory, since a host that runs out kills and doesn't raise
+# Running out of RAM kills the process, so on a CPU the search limits activations to this share.
+_HOST_SHARE = 1 / 8
 
 
 def largest_fitting(fits: Callable[[float], bool], least: float, most: float) -> float | None:
@@ -45,15 +47,8 @@ def find_budget(trainer: Any, loader: TableLoader) -> float:
     table, world = loader.planner.table, loader.world
     least = longest_cost(table)
     most = min(max(_MOST, _MOST_LONGEST_ROWS * least), least * len(table))
-    findings = Findings(trainer, world)
-    with suppress(torch.OutOfMemoryError):  # the search then says what fits
-        findings.find_layout(trainer.model, loader.sample())
-    probe, skipper = _Probe(trainer, loader), findings.skipper()
-    try:
-        found = world.agree(lambda: probe.search(least, most), lambda _: {})
-    finally:
-        if skipper is not None:
-            skipper.remove()
+    # The worst batches have no padding to skip, and real ones may have nothing to share.
+    found = world.agree(lambda: _Probe(trainer, loader).search(least, most), lambda _: {})
     budgets = gather_object([found])
     if None in budgets:
         row = int(table.kept[table.costs[table.kept].argmax()])
@@ -69,16 +64,14 @@ def find_budget(trainer: Any, loader: TableLoader) -> float:
 class _Probe:
     def __init__(self, trainer: Any, loader: TableLoader) -> None:
         self._trainer, self._loader = trainer, loader
-        self._rehearsal = Rehearsal(trainer, trainer.model, loader.world, alone=True)
         self._proven = 0.0  # the cost of the largest batch that has run
         self._tried: set[tuple[int, ...]] = set()
 
     def search(self, least: float, most: float) -> float | None:
-        model = self._trainer.model
-        eager = torch.compiler.set_stance("force_eager")
-        # Dropout and checkpointing must act, but the user's code must not take this for a step.
-        inner = [own for own in model.modules() if own is not model and type(own) is not Linear]
-        with traceless(model, inner), torch.enable_grad(), eager:
+        trainer, model = self._trainer, self._trainer.model
+        alone = overriding(trainer, accelerator=LoneAccelerator(trainer.accelerator))
+        with trainer_dry_run(trainer, model), alone, torch.enable_grad():
+            model.train()  # checkpointing and fused heads save memory only in this mode
             try:
                 self._reserved = self._reserve()
                 found = largest_fitting(self._fits, least, most)
@@ -115,8 +108,16 @@ class _Probe:
         """The gradients stay, as they do through an accumulation."""
         trainer, loader = self._trainer, self._loader
         batch = dry_run_batch(loader.dataset, rows, loader.collate_fn)
+        compute = partial(batch_loss, trainer, trainer.model, loader.world.members, batch, "stock")
         with trainer.accelerator.autocast(), _host_limit(trainer):
-            loss = self._rehearsal.loss(batch)
+            try:
+                loss = compute()
+            except Exception as error:
+                if is_out_of_memory(error) or not trainer.model.training:
+                    raise
+                # Code for training may need what only a real step has, such as the optimizer.
+                trainer.model.training = False
+                loss = compute()
         loss.mean().backward()
 
 

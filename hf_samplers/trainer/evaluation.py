@@ -17,15 +17,16 @@ from ..base.overrides import overriding
 from ..base.rng import fork_rng
 from ..batch import in_row_order, output_rows
 from ..data.loader import StepLoader
+from ..loss.counts import GIVEN
 from ..loss.splitting import LossRule
+from .accelerators import BatchAccelerator
+from .dry_runs import has_labels, items_in
 from .hooks import overrides
 from .predictions import by_row, in_chunks
-from .standins import BatchAccelerator
-from .trial import has_labels, items_in
-from .trl import BatchCounts
+from .trl_logs import BatchCounts
 
-# The model and a batch's inputs → the rule of its loss. It may run a trial on all ranks.
-RuleFinder = Callable[[Any, Any], LossRule]
+# From the model to the rule of its loss. It may start dry runs on all ranks.
+RuleFinder = Callable[[Any], LossRule]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,8 @@ class Evaluator:
     def _step(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """`prediction_step`, with the loss made the mean over this batch alone."""
         trainer, batch, world = self._trainer, self._loader.batch, self._loader.world
-        rule, rows = self._find_rule(model, inputs), len(batch.lengths)
+        rule = self._find_rule(model) if has_labels(trainer, inputs) else LossRule(GIVEN)
+        rows = len(batch.lengths)
         count = rule.count(batch.inputs, rows) if rule.splits is not False else rows
         with overriding(self._args, average_tokens_across_devices=False):
             items = (
@@ -231,34 +233,3 @@ def _as_generated(outputs: dict[str, Any], result: _Result) -> dict[str, Any]:
     if not result.several_per_row:
         return outputs
     return {**outputs, "predictions": outputs["predictions"].flatten(0, 1)}
-
-
-@contextmanager
-def tried_on_first_batch(trainer: Any, findings: Any, loader: Any) -> Iterator[RuleFinder]:
-    """Skip padding for one evaluation. The model is ready only once Trainer's loop has begun."""
-    step = trainer.prediction_step
-    skippers: list[Any] = []
-    ours = isinstance(loader, StepLoader)
-
-    def try_layout(model: Any, inputs: Any) -> None:
-        if not skippers and not trainer.is_in_train:
-            findings.find_layout(model, loader.sample() if ours else inputs)
-            skippers.append(findings.skipper())
-
-    def find_rule(model: Any, inputs: Any) -> LossRule:
-        if findings.rule is None and isinstance(inputs, Mapping) and has_labels(trainer, inputs):
-            findings.find_rule(model, loader.sample())
-        try_layout(model, inputs)
-        labelled = isinstance(inputs, Mapping) and has_labels(trainer, inputs)
-        return findings.rule if labelled else LossRule("given rows")
-
-    def predict(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        try_layout(model, inputs)
-        return step(model, inputs, *args, **kwargs)
-
-    try:
-        with overriding(trainer, **({} if ours else {"prediction_step": predict})):
-            yield find_rule
-    finally:
-        for skipper in filter(None, skippers):
-            skipper.remove()

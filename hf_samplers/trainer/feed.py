@@ -1,35 +1,106 @@
 """Hand a loader's steps to Trainer's loop, and note how far it has come."""
 
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import Trainer, TrainerCallback
 
-from ..base.overrides import overriding
 from ..base.rng import GlobalGenerators
+from ..batch import tensor_in
 from ..data.loader import StepLoader
-from ..data.step import Step
+from ..data.step import Batch, Step
+from ..padding.state import Work
+from .balancing import balance_cost
+from .dry_runs import LossRules
+from .fields import option
 from .hooks import overrides
-from .loss import as_counted
-from .meter import Meter, batch_usage
+from .loss import LossWeighter, as_counted
+from .meter import Meter, padded_work, planned_work
+from .record import tell
 from .run_state import RunState
-from .startup import Startup
-from .trl import BatchCounts
+from .startup import RunFacts, plan_run
+from .trl_logs import BatchCounts
+
+_COUNTING = ("get_batch_samples", "_get_num_items_in_batch")
 
 
 class StepFeed(TrainerCallback):
-    """As a callback it runs first, so that the others see the true epoch and position."""
+    """As a callback it runs first, so that the others see the true epoch and position.
 
-    def __init__(self, run: RunState, startup: Startup, counts: BatchCounts) -> None:
-        self.run, self.startup, self.meter, self._counts = run, startup, Meter(), counts
+    With `may_balance`, a step's rows may move between ranks if the gradient stays the same.
+    """
+
+    weighter: LossWeighter
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        run: RunState,
+        rules: LossRules,
+        logs: tuple[Meter, BatchCounts],
+        may_balance: bool,
+    ) -> None:
+        self.run = run
         self.step: Step | None = None  # the one that runs
         self.generators: GlobalGenerators | None = None  # as they were before it
         self.in_passes = False  # forward or backward, when the step can still be undone
+        self._trainer = trainer
+        self._rules = rules
+        self._meter, self._counts = logs
+        self._may_balance = may_balance
+        self._is_planned = False
+        # Asked now, since the trainer's instance has our own methods while an epoch runs.
+        self._has_own_step = overrides(trainer, "training_step")
+        self._has_own_fetch = overrides(trainer, "get_batch_samples")
+        self._has_own_count = any(overrides(trainer, name) for name in _COUNTING)
+
+    def plan(self) -> None:
+        """Call it on every rank. A stream has no rows for the loss's dry runs before step one."""
+        trainer, loader, rule = self._trainer, self.run.loader, None
+        settings, world = loader.settings, loader.world
+        if not settings.stock_batches or settings.batches_per_step * world.members > 1:
+            rule = self._rules.for_training
+            if rule is None and (sample := loader.sample()) is not None:
+                rule = self._rules.find_for_training(sample)
+            if rule is None:
+                return
+        facts = RunFacts(
+            settings.stock_steps,
+            settings.batches_per_step,
+            rule,
+            option(trainer.args, "loss_unit"),
+            self._balance_cost() if self._may_balance and rule and rule.is_exact else None,
+            self._has_own_count,
+            trainer.get_cp_size() > 1,
+            trainer.args.average_tokens_across_devices,
+        )
+        plan = plan_run(facts)
+        if self._may_balance:
+            loader.balance(plan.balance_by)
+        if plan.warning:
+            warnings.warn(plan.warning, stacklevel=2)
+        if not self._is_planned:
+            tell(trainer, plan.note)
+        self.weighter = LossWeighter(world, plan.rule, plan.weighs, self._has_own_step)
+        self._is_planned = True
+
+    def _balance_cost(self) -> str | None:
+        """A resumed run keeps its choice, so that each rank goes on with the same rows."""
+        saved, loader = self.run.saved_under, self.run.loader
+        if saved and saved.stock_steps and saved.num_replicas == loader.world.size > 1:
+            return None if saved.stock_batches else str(saved.cost)
+        return balance_cost(self._trainer, loader)
+
+    def can_split_batches(self) -> bool:
+        """Whether a step may run in smaller batches without changing its meaning."""
+        sample = self.run.loader.sample()
+        if not self.run.loader.settings.stock_batches or sample is None:
+            return True
+        return self._rules.find_for_training(sample).is_exact
 
     def __iter__(self) -> Iterator[Any]:
         loader = self.run.loader
@@ -52,72 +123,61 @@ class StepFeed(TrainerCallback):
     def go_on_with(self, loader: StepLoader[Any], callbacks: Any, state: Any) -> None:
         """Take the rows that are still due from a loader with other settings."""
         self.run.go_on_with(loader)
-        self.startup.settle(loader)
+        self.plan()
         callbacks.train_dataloader = loader.detached()
         state.max_steps = self.run.lay_out(state.global_step)
         for callback in callbacks.callbacks:
             if (bar := getattr(callback, "training_bar", None)) is not None:
                 bar.total = state.max_steps
 
-    @contextmanager
-    def feeding(self, trainer: Any) -> Iterator[None]:
-        """Get around the trainer's own two methods, wherever a subclass has overridden them."""
-        self.in_passes, may_change = False, overrides(trainer, "get_batch_samples")
-        with overriding(
-            trainer,
-            get_batch_samples=partial(self._fetch, trainer.get_batch_samples, may_change),
-            training_step=partial(self._train, trainer, trainer.training_step),
-        ):
-            yield
+    def around_fetch(self, fetch: Callable[..., Any]) -> Callable[..., Any]:
+        """The trainer's `get_batch_samples`, which then also weighs the step that it returns."""
+        self.in_passes = False
+        return partial(self._fetch, fetch)
 
-    def _fetch(
-        self, fetch: Callable[..., Any], may_change: bool, batches: Any, count: int, device: Any
-    ) -> Any:
-        self.meter.start_step()
+    def _fetch(self, fetch: Callable[..., Any], batches: Any, count: int, device: Any) -> Any:
         self.step, generators = None, GlobalGenerators.capture(device)
         samples, items = fetch(batches, count, device)
         if self.step is not None:
             self.generators = generators
-            self._open(self.step, _as_returned(self.step, samples) if may_change else self.step)
+            returned = _as_returned(self.step, samples) if self._has_own_fetch else self.step
+            self._open(self.step, returned)
         return samples, items
 
     def _open(self, planned: Step, step: Step) -> None:
-        loader, world, startup = self.run.loader, self.run.loader.world, self.startup
-        if startup.weighter is None:
-            startup.settle(loader)
-        assert startup.weighter is not None
-        flaw = loader.shapes.broken_budget(planned, loader.settings)
-        usage = batch_usage(planned, loader, startup.skipper)
+        loader, world = self.run.loader, self.run.loader.world
+        if not self._is_planned:
+            self.plan()
+        error = loader.shapes.broken_budget(planned, loader.settings)
         rows = sum(len(batch.ids) for batch in planned.batches)
-        # One collective carries all that the ranks must know of each other.
-        lines = world.gather_numbers(flaw is not None, *usage, rows, *startup.weighter.count(step))
-        (flaws, real, paid, all_rows), counts = lines.T[:4], lines[:, 4:]
-        if flaws.any():
-            raise ValueError(next(filter(None, world.gather(flaw))))
-        self.meter.add(real.sum(), paid.max() * world.size, all_rows.sum(), bool(counts.any()))
+        numbers = world.gather_numbers(error is not None, rows, *self.weighter.count(step))
+        if numbers[:, 0].any():
+            raise ValueError(next(filter(None, world.gather(error))))
+        counts = numbers[:, 2:]
+        self._meter.add_rows(numbers[:, 1].sum(), has_labels=bool(counts.any()))
         self._counts.add("train", np.sum(counts, axis=0).tolist())
-        startup.weighter.open(step, counts)
-        self._hosted, self.in_passes = iter(step.batches), True
+        self.weighter.open(step, counts)
+        self.in_passes = True
 
-    def _train(self, trainer: Trainer, step: Any, model: Any, inputs: Any, *rest: Any) -> Any:
-        assert self.startup.weighter is not None
-        if self.startup.skipper is not None:
-            self.startup.skipper.expect(next(self._hosted).inputs, inputs)
-        loss: torch.Tensor = self.startup.weighter.run(trainer, step, model, inputs, *rest)
-        return loss
+    def batch(self, index: int) -> Batch:
+        return self.weighter.batches[index]
 
-    @property
-    def loss_so_far(self) -> Any:
-        return self.startup.weighter.loss_so_far if self.startup.weighter else 0
+    def padded_work(self, index: int) -> Work:
+        """What a batch of this step computes if nothing is skipped."""
+        assert self.step is not None
+        batch, loader, work = self.batch(index), self.run.loader, None
+        if loader.settings.stock_steps or tensor_in(batch.inputs, "input_ids") is not None:
+            work = padded_work(batch.inputs, has_targets="labels" in self.step.columns)
+        return work or (planned_work(batch, loader.settings) if loader.has_lengths else Work())
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.in_passes = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         assert self.step is not None
-        self.meter.end_step()
         self.run.move_to(self.step.end)
-        self.generators, state.epoch = None, self.run.epochs_done(state.max_steps)
+        self.generators = None
+        state.epoch = self.run.epochs_done(state.max_steps)
 
 
 def _as_returned(step: Step, samples: list[Any]) -> Step:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..loss.counts import LOSS_UNITS
-from ..padding import LAYOUTS
+from ..padding.state import LAYOUTS
 from ..planning.settings import STRATEGIES
 
 
@@ -19,13 +19,13 @@ class Options:
     batching_strategy: str | None = _option(
         None,
         "How rows become batches; random is the stock batches. Unset: token_budget if a budget is "
-        "set, else a resumed checkpoint's, else the stock steps, dealt evenly to the ranks.",
+        "set, else a resumed checkpoint's, else the stock steps, balanced over the ranks.",
         STRATEGIES,
     )
     skip_padding: str = _option(
         "auto",
-        "How the model runs without its padding: the real tokens flat in one line, groups of like "
-        "length, or off. auto takes the first that gives the stock result in a trial.",
+        "How the model runs without its padding: flat, as one packed sequence; in groups of like "
+        "length; or off. auto takes the first that passes the checks on real batches.",
         LAYOUTS,
     )
     padding_group_cost: float | None = _option(
@@ -119,8 +119,13 @@ class Options:
     loss_unit: str = _option(
         "auto",
         "What the loss averages over: rows or tokens; sum if it adds up; none to leave it "
-        "unweighted. auto finds out in a trial.",
+        "unweighted. auto finds out in a few dry runs.",
         LOSS_UNITS,
+    )
+    share_prefixes: bool = _option(
+        True,
+        "Whether a causal model computes a prefix once for all rows of a batch that start with it, "
+        "where that is exact and faster.",
     )
 
 

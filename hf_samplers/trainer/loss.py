@@ -1,6 +1,6 @@
 """Weigh each batch's loss, so that a step's gradient is that of one big batch."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..batch import IGNORED
 from ..data.step import Batch, Step
 from ..data.world import World
 from ..loss.splitting import LossRule
-from .standins import BatchAccelerator
+from .accelerators import BatchAccelerator
 
 
 def _labels_of(inputs: Any) -> dict[str, torch.Tensor]:
@@ -38,7 +38,7 @@ class LossWeighter:
 
     def __init__(self, world: World, rule: LossRule, weighs: bool, own_step: bool) -> None:
         self._world, self._rule, self._weighs, self._own_step = world, rule, weighs, own_step
-        self._due: Iterator[Batch] = iter(())
+        self.batches: tuple[Batch, ...] = ()  # of the step, with their weights
         self._counts = np.zeros((1, 1))
         self.batch: Batch | None = None  # the one that runs
         self.loss_so_far: Any = 0  # in this step
@@ -53,19 +53,21 @@ class LossWeighter:
         """`counts` has a line from `count` for each rank."""
         own, adds_up = counts[self._world.rank].tolist(), self._rule.unit == "sum"
         step = step.weighed(own, float(counts.sum()), self._world.size, adds_up)
-        self._due, self._counts = iter(step.batches), counts
-        self.batch, self.loss_so_far = step.batches[0], 0
+        self.batches, self._counts = step.batches, counts
 
     def run(
         self,
+        index: int,
         trainer: Any,
         training_step: Callable[..., torch.Tensor],
         model: Any,
         inputs: Any,
         num_items_in_batch: Any = None,
     ) -> torch.Tensor:
-        """`training_step` on the step's next batch."""
-        self.batch = batch = next(self._due)
+        """`training_step` on one of the step's batches."""
+        self.batch = batch = self.batches[index]
+        if index == 0:
+            self.loss_so_far = 0
         if batch.is_filler and (labels := _labels_of(batch.inputs)):
             inputs = {**inputs, **{k: v.to(trainer.args.device) for k, v in labels.items()}}
         with ExitStack() as stack:
@@ -90,7 +92,7 @@ class LossWeighter:
             loss = training_step(model, inputs, num_items_in_batch)
         if factor != 1:
             loss = loss * factor if factor else torch.zeros_like(loss)
-        self.loss_so_far += loss.detach().nan_to_num(0, 0, 0)
+        self.loss_so_far = self.loss_so_far + loss.detach().nan_to_num(0, 0, 0)
         return loss
 
     def _stock_factor(self, batch: Batch) -> float:

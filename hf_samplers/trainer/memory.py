@@ -4,8 +4,8 @@ import warnings
 from typing import Any
 
 import torch
-from accelerate.utils.memory import should_reduce_batch_size
 
+from ..base.dry_run import is_out_of_memory
 from ..batch import tensor_in
 from ..data.loader import StepLoader
 from ..planning import advice
@@ -18,10 +18,6 @@ _SIZES = ("max_tokens_per_batch", "per_device_train_batch_size", "gradient_accum
 
 class _NoRetryError(torch.OutOfMemoryError):
     """Trainer's own retry would start the run over. It looks for phrases that these errors lack."""
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
 
 
 class MemoryGuard:
@@ -67,7 +63,7 @@ class MemoryGuard:
                 "auto_find_batch_size can't help. For an evaluation, set a lower "
                 "eval_max_tokens_per_batch. Then resume from the last checkpoint."
             ) from error
-        if can_lower(args) and not feed.startup.keeps_loss_whole(feed.run.loader):
+        if can_lower(args) and not feed.can_split_batches():
             raise error  # Trainer's own retry starts over with smaller steps
         smaller = feed.run.loader.smaller() if can_lower(args) else None
         if smaller is None:
@@ -104,7 +100,7 @@ def _sizes(args: Any) -> list[Any]:
 
 
 def _describe_failed_batch(args: Any, feed: StepFeed) -> str:
-    loader, weighter = feed.run.loader, feed.startup.weighter
+    loader, weighter = feed.run.loader, feed.weighter
     assert weighter is not None and weighter.batch is not None
     batch = weighter.batch
     lengths, ids = batch.lengths, tensor_in(batch.inputs, "input_ids")

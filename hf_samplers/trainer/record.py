@@ -1,11 +1,34 @@
-"""What a budget changes in a run's record: its number of steps, and its model card."""
+"""What is said about a run: at its start, and in its model card."""
 
 import math
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
+from transformers import Trainer
+
+from ..base.log import logger
 from ..data.loader import StepLoader
+
+
+def tell(trainer: Trainer, line: str | None) -> None:
+    quiet = trainer.args.log_level in ("warning", "error", "critical")
+    if line and not quiet and trainer.is_world_process_zero():
+        logger.info(line)
+
+
+def announce(trainer: Trainer, loader: StepLoader[Any]) -> None:
+    if not trainer.is_world_process_zero():
+        return
+    summary = loader.summary()
+    tell(trainer, summary.line)
+    if summary.warning:
+        warnings.warn(summary.warning, stacklevel=2)
+    line, is_off = compare_with_stock(trainer.args, loader, trainer.state.max_steps)
+    tell(trainer, line)
+    if line and is_off:
+        warnings.warn(line, stacklevel=2)
 
 
 def compare_with_stock(args: Any, loader: StepLoader[Any], steps: int) -> tuple[str | None, bool]:

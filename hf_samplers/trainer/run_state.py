@@ -95,7 +95,7 @@ class RunState:
         self.args, self.loader = args, loader
         self.schedule = Schedule(Fraction(loader.steps_per_epoch or args.max_steps))
         self._saved_rate_place: Fraction | None = None
-        self._saved_under: Settings | None = None
+        self.saved_under: Settings | None = None
         self._pacer: RatePacer | None = None
 
     @property
@@ -147,7 +147,7 @@ class RunState:
             loader.set_epoch(math.floor(state["epoch"] or 0))
         elif saved.position is not None:
             loader.load_state_dict(saved.position)
-            self._saved_under = self.position.saved_under
+            self.saved_under = self.position.saved_under
         elif "place" in run:
             raise ValueError(
                 f"{saved.folder} is incomplete: {STATE_FILE} is missing. Resume from another."
@@ -193,7 +193,7 @@ class RunState:
         return self.schedule.length(self.args.num_train_epochs)
 
     def pace(self, scheduler: Any, is_ours: bool, state: Any) -> None:
-        log_changes(self._saved_under, self.loader.settings, self.loader.world.accelerator)
+        log_changes(self.saved_under, self.loader.settings, self.loader.world.accelerator)
         self._pacer = RatePacer(scheduler, is_ours, state)
         place = Fraction(self._pacer.count)
         if state.global_step and not place:

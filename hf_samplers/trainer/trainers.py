@@ -14,23 +14,26 @@ from transformers.trainer_utils import TrainOutput
 from ..data.loader import StepLoader
 from ..data.world import check_launch
 from ..lengths.rows import RowLength
+from ..planning.settings import Settings
 from . import setups
 from .budget import find_budget
 from .checkpoints import SavedRun
-from .evaluation import Evaluator, tried_on_first_batch
+from .dry_runs import LossRules
+from .evaluation import Evaluator
 from .feed import StepFeed
 from .fields import option
 from .generation import Generation
 from .hooks import check_hooks
 from .loaders import LoaderFactory, world_of
 from .memory import MemoryGuard, can_lower
+from .meter import Meter
 from .options import chooses_rows, finds_budget, strategy_of
-from .record import correct_model_card
+from .record import announce, correct_model_card, tell
 from .run_state import RunState
 from .saving import CheckpointAtStepEnd, saving, saving_generators
-from .startup import Startup, tell
-from .trial import Findings
-from .trl import BatchCounts
+from .skipping import Skipping, why_padded
+from .steps import StepRunner
+from .trl_logs import BatchCounts
 
 _Base = Trainer if TYPE_CHECKING else object
 
@@ -50,8 +53,10 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._loaders = LoaderFactory(self, self._without_unused_columns, length_function)
         self._batch_counts, self._memory_guard = BatchCounts(self), MemoryGuard()
         self._saved = SavedRun()
-        self._findings: Findings | None = None
-        self._startup: Startup | None = None
+        self._rules: LossRules | None = None
+        self._skipping = Skipping(self)
+        self._meter = Meter()
+        self._steps: StepRunner | None = None
         self._feed: StepFeed | None = None  # None while the batches are someone else's
         self._before_loading: Any = None  # what train() has left for its own first loader to do
         super().__init__(*args, **kwargs)
@@ -99,7 +104,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         return world.agree(build, lambda loader: loader.facts())
 
     def _take_start(self, dataset: Any) -> bool:
-        """A search has set this trial's arguments by now, and not yet when `train` is called."""
+        """Runs here because `hyperparameter_search` changes the arguments after `train` starts."""
         pending, self._before_loading = self._before_loading, None
         if pending is not None:
             pending()
@@ -126,10 +131,8 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._before_loading = partial(setups.warn_if_search_is_idle, self.args, trial, size)
         try:
             output = super().train(self._saved.path, *args, **kwargs)
-            if self._feed is not None and isinstance(output, TrainOutput):
-                return output._replace(
-                    training_loss=self._feed.meter.mean_loss(output.training_loss)
-                )
+            if isinstance(output, TrainOutput):
+                return output._replace(training_loss=self._meter.mean_loss(output.training_loss))
             return output
         finally:
             self.is_in_train, self._before_loading, self._saved = False, None, SavedRun()
@@ -137,26 +140,31 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
 
     def _end_run(self) -> None:
         self.pop_callback(StepFeed)
-        if self._startup is not None:
-            self._startup.close()
+        self.pop_callback(Meter)
+        self._skipping.close()
+        self._steps = None
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         self._end_run()  # Trainer starts over after running out of memory
-        self._findings = Findings(self, world_of(self), self._saved.run.get("findings"))
-        self._startup = Startup(self, self._findings, strategy_of(self._loaders.args) is None)
+        why_padded(self)  # raises now for a layout that can't be used
+        self._rules = LossRules(self, world_of(self), self._saved.run)
+        self._skipping = Skipping(self, self._saved.run.get("checks"))
+        self._meter = Meter()
         self._feed = self._before_loading = None
         if not isinstance(dataloader, StepLoader):
             setups.check_foreign_loader(self, self._loaders.args, dataloader)
             self._saved.check_same_batches(args)
             return super().set_initial_training_values(args, dataloader)
-        run = RunState(args, dataloader)
-        self._feed = StepFeed(run, self._startup, self._batch_counts)
+        run, logs = RunState(args, dataloader), (self._meter, self._batch_counts)
+        may_balance = strategy_of(self._loaders.args) is None
+        self._feed = StepFeed(self, run, self._rules, logs, may_balance)
         values = super().set_initial_training_values(args, dataloader)
         return run.start(self._saved, values, may_shrink=can_lower(args))
 
     def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
         start: tuple[int, int] = super()._init_training_state(max_steps, *args, **kwargs)
         self._saved.take_out_of(self.state)
+        self.callback_handler.callbacks.insert(0, self._meter)
         if self._feed is None:
             return start
         # This run's settings win over those that the checkpoint brought along.
@@ -172,20 +180,23 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             return super()._prepare_for_training(max_steps, *args, **kwargs)
         run, given = self._feed.run, self.lr_scheduler
         prepared = super()._prepare_for_training(run.scheduler_steps, *args, **kwargs)
-        self._feed.startup.settle(run.loader)
+        self._feed.plan()
         run.pace(self.lr_scheduler, self.lr_scheduler is not given, self.state)
         self._saved.restore_collator(self)
         # A callback that takes a batch to look at must not move the run's position.
         self.callback_handler.train_dataloader = run.loader.detached()
-        self._feed.startup.announce(run.loader)
+        announce(self, run.loader)
         return prepared
 
     def _run_epoch(self, **kwargs: Any) -> None:
         """Present what is left of the epoch to Trainer as if it were a whole one."""
         feed = self._feed
+        if self._steps is None:
+            must_skip = feed is not None and _counts_real_tokens(feed.run.loader.settings)
+            dispatcher = self._skipping.dispatcher(kwargs["model"], must_skip)
+            self._steps = StepRunner(self, dispatcher, feed, self._meter)
         if feed is None:
-            assert self._startup is not None
-            with self._startup.trying_first_batch():
+            with self._steps.running():
                 super()._run_epoch(**kwargs)
             return
         if self.state.global_step >= self.state.max_steps:
@@ -194,7 +205,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         feed.run.begin_epoch(kwargs["epoch"])
         while rest := feed.rest_of_epoch(self.state):
             try:
-                with feed.feeding(self):
+                with self._steps.running():
                     super()._run_epoch(**{**kwargs, **rest})
                 return
             except RuntimeError as error:
@@ -202,14 +213,13 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             # Outside the handler, the failed pass's tensors are no longer held by its traceback.
             kwargs["model"].zero_grad()
             release_memory()
-            self._tr_loss -= feed.loss_so_far
+            self._tr_loss -= feed.weighter.loss_so_far
             self._train_batch_size = self.state.train_batch_size = self.args.train_batch_size
             feed.go_on_with(self.get_train_dataloader(), self.callback_handler, self.state)
             kwargs["resume_from_checkpoint"] = None
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._feed is not None:
-            logs.update(self._feed.meter.for_log(logs))
+        logs.update(self._meter.for_log(logs))
         self._batch_counts.weigh()
         super().log(logs, *args, **kwargs)
 
@@ -218,9 +228,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         budget = option(self._loaders.args, "max_tokens_per_batch")
         card = Path(self.args.output_dir, "README.md")
         if isinstance(budget, int | float) and self.is_world_process_zero() and card.exists():
-            correct_model_card(
-                card, self.args, budget, self._feed and self._feed.meter.rows_per_step
-            )
+            correct_model_card(card, self.args, budget, self._meter.rows_per_step)
 
     # Evaluation
 
@@ -235,12 +243,14 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         check_launch(self.accelerator)
         arguments = (description, prediction_loss_only, ignore_keys, metric_key_prefix)
         loop = partial(super().evaluation_loop, dataloader, *arguments)
-        if self._findings is None or not (self.is_in_train or self._findings.still_hold()):
-            self._findings = Findings(self, world_of(self))
-        with tried_on_first_batch(self, self._findings, dataloader) as find_rule:
-            if not isinstance(dataloader, StepLoader):
+        if not isinstance(dataloader, StepLoader):
+            with self._skipping.evaluating(lambda: None):
                 return loop()
-            world_of(self).agree(lambda: dataloader, lambda loader: loader.facts())
+        if self._rules is None or not (self.is_in_train or self._rules.still_hold()):
+            self._rules = LossRules(self, world_of(self), {})
+        find_rule = partial(self._rules.find_for_evaluation, sample=dataloader.sample)
+        world_of(self).agree(lambda: dataloader, lambda loader: loader.facts())
+        with self._skipping.evaluating(lambda: dataloader.batch.inputs):
             while True:
                 evaluator = Evaluator(self, dataloader, find_rule, self._batch_counts)
                 try:
@@ -252,7 +262,8 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
 
     def _saving(self, parent: str) -> Any:
         notes = self._memory_guard.notes(self.args)
-        notes["findings"] = self._findings and self._findings.to_dict()
+        notes["loss_rule"] = self._rules and self._rules.to_dict()
+        notes["checks"] = self._skipping.history.to_dict()
         folder = Path(parent, f"checkpoint-{self.state.global_step}")
         return saving(self, folder, self._feed and self._feed.run, notes)
 
@@ -270,6 +281,11 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
     def _save_rng_state(self, output_dir: str) -> None:
         with saving_generators(self, Path(output_dir), self._feed and self._feed.generators):
             super()._save_rng_state(output_dir)
+
+
+def _counts_real_tokens(settings: Settings) -> bool:
+    """Then a batch may not fit in memory with its padding."""
+    return settings.cost == "sum" and not settings.stock_steps
 
 
 class SortishTrainer(SortishTrainerMixin, Trainer):

@@ -1,16 +1,17 @@
 """Small models, batches with padding, and the padded run as the oracle."""
 
 import copy
-from contextlib import contextmanager
 
 import torch
 import transformers as tf
-from torch import nn
+
+from ..models import count_positions, first_linear
 
 VOCABULARY = 64
 PAD = 1
 PROBE = [5, 40, 9, 3]
 LATER = [7, 100, 21, 2, 60, 12, 33, 9]
+REAL, PADDED, LABELLED = sum(LATER), len(LATER) * max(LATER), sum(LATER) - len(LATER)
 SIZES = {
     "vocab_size": VOCABULARY,
     "pad_token_id": PAD,
@@ -34,6 +35,19 @@ OPTIONS = {
     "mixtral": {**_EXPERTS, "output_router_logits": True, "router_aux_loss_coef": 1.0},
     "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"]},
     "gpt2": dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
+    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 16, "dropout": 0.0},
+    "esm": {
+        **_ENCODER,
+        "mask_token_id": 4,
+        "position_embedding_type": "rotary",
+        "token_dropout": True,
+    },
+    "modernbert": {
+        "intermediate_size": 32,
+        "local_attention": 16,
+        "cls_token_id": 2,
+        "sep_token_id": 2,
+    },
     "bloom": {},
     "mamba": {},
     "bert": _ENCODER,
@@ -97,26 +111,30 @@ def error(model, rows, loss=own_loss):
     return distance(gradient(model, rows, loss), gradient(stock, rows, loss))
 
 
-def first_linear(model):
-    return next(one for one in model.modules() if isinstance(one, nn.Linear | tf.Conv1D))
-
-
-@contextmanager
-def counting(*layers):
-    """The positions of each call that reaches these layers in training."""
-    seen = []
-
-    def note(layer, args):
-        if layer.training:
-            seen.append(args[0].shape[:-1].numel())
-
-    hooks = [layer.register_forward_pre_hook(note) for layer in layers]
-    yield seen
-    for hook in hooks:
-        hook.remove()
-
-
 def positions(model, rows, *layers, loss=own_loss):
-    with counting(*layers or [first_linear(model)]) as seen:
-        loss(model, rows)
+    """Those that reach these layers in one pass with gradients."""
+    layers = layers or [first_linear(model)]
+    kinds, seen = [type(layer) for layer in layers], count_positions(*layers)
+    loss(model, rows)
+    for layer, kind in zip(layers, kinds, strict=True):
+        layer.__class__ = kind
     return sum(seen)
+
+
+def with_prefix(rows, size):
+    """Every row starts with the same `size` tokens, which have no labels."""
+    prefix = batch([size])["input_ids"].expand(len(rows["input_ids"]), -1)
+    starts = {"input_ids": prefix, "attention_mask": prefix * 0 + 1, "labels": prefix * 0 - 100}
+    return {name: torch.cat([starts[name], value], dim=1) for name, value in rows.items()}
+
+
+def distinct_tokens(rows, *names):
+    """By brute force: the different starts that the rows have, in these inputs."""
+    starts = set()
+    for row, mask in enumerate(rows["attention_mask"]):
+        columns = mask.nonzero()[:, 0].tolist()
+        steps = [
+            (n, *(rows[name][row, n].item() for name in ("input_ids", *names))) for n in columns
+        ]
+        starts |= {tuple(steps[: end + 1]) for end in range(len(steps))}
+    return len(starts)

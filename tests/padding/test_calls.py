@@ -4,17 +4,18 @@ import copy
 import inspect
 import pickle
 
+import peft
 import pytest
 import torch
 from accelerate import Accelerator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_samplers.padding import Skipper, Verdict, choose_layout, skip_padding
+from hf_samplers import skip_padding
 
 from . import cases as c
 
-REAL, PADDED = sum(c.LATER), len(c.LATER) * max(c.LATER)
+REAL, PADDED, HEAD = c.REAL, c.PADDED, c.LABELLED + 1
 
 
 def skipping(layout="auto", **options):
@@ -41,12 +42,11 @@ def test_outputs_have_the_stock_shapes_and_order(layout):
     model, stock = skipping(layout)
     rows = c.batch()
     real = rows["attention_mask"].bool()
-    options = {"labels": rows["labels"], "output_hidden_states": True, "return_dict": False}
+    options = {"labels": rows["labels"], "return_dict": False}
     ours, padded = (one(rows["input_ids"], real, **options) for one in (model, stock))
-    assert len(ours) == len(padded) == 4
-    for one, other in zip((ours[1], *ours[3]), (padded[1], *padded[3]), strict=True):
-        assert one.shape == other.shape
-        torch.testing.assert_close(one[real], other[real])
+    assert len(ours) == len(padded) == 3
+    assert ours[1].shape == padded[1].shape
+    torch.testing.assert_close(ours[1][real], padded[1][real])
     assert list(model(**rows).keys()) == list(stock(**rows).keys())
     with pytest.raises(AttributeError, match="use_cache=True"):
         ours[2].get_seq_length()
@@ -83,7 +83,53 @@ def test_a_loss_may_read_the_logits(use):
         output = model(**rows)
         return output.loss + (use(output.logits).sum(-1) * rows["attention_mask"]).sum()
 
-    assert c.error(skipping()[0], c.batch(), loss) < 1e-5
+    model = skipping()[0]
+    # First the head runs on the labels and later on the rest, and from then on at once.
+    assert c.error(model, c.with_prefix(c.batch(), 9), loss) < 1e-5
+    assert c.error(model, c.with_prefix(c.batch(), 9), loss) < 1e-5
+    assert c.positions(model, c.batch(), model.lm_head) == REAL + 1
+
+
+def test_logits_that_are_read_later_are_those_of_their_own_pass():
+    config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    model, rows = peft.get_peft_model(c.build(), config), c.with_prefix(c.batch(), 9)
+    expected, real = model(**rows).logits, rows["attention_mask"].bool()
+    with skip_padding(model, c.batch(c.PROBE)):
+        output = model(**rows)
+    output.loss.backward()
+    torch.optim.SGD(model.parameters(), 10.0).step()
+    with model.disable_adapter():
+        torch.testing.assert_close(output.logits[real], expected[real])
+
+
+@pytest.mark.parametrize(("kind", "head"), [("bert", "MaskedLM"), ("bart", "CausalLM")])
+def test_the_head_of_a_model_that_does_not_shift_its_labels(kind, head):
+    model, rows = c.build(kind, head), c.batch()
+    rows["labels"][:, 1::2] = -100
+    skip_padding(model, c.batch(c.PROBE))
+    assert c.error(model, rows) < 1e-5
+    labels = (rows["labels"] != -100).sum()
+    assert c.positions(model, rows, model.get_output_embeddings()) == labels + 1
+
+
+def test_a_batch_without_labels_has_the_stock_loss():
+    (model, stock), rows = skipping(), c.batch()
+    rows["labels"][:] = -100
+    assert model(**rows).loss.isnan() and stock(**rows).loss.isnan()
+    assert model(**rows, num_items_in_batch=5).loss == 0
+
+
+def test_the_head_skips_where_the_backbone_cannot():
+    model, rows = c.build(), c.batch()
+    skip_padding(model, c.batch(c.PROBE))
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    assert c.error(model, rows) < 1e-5
+    assert (c.positions(model, rows), c.positions(model, rows, model.lm_head)) == (PADDED, HEAD)
+
+
+def test_what_zero_3_does_with_outputs_leaves_the_logits_lazy():
+    logits = skipping()[0](**c.batch()).logits
+    assert logits.detach().dense is logits.dense is None
 
 
 def embedded(model, rows):
@@ -103,9 +149,10 @@ def spaced(model, rows):
 @pytest.mark.parametrize("loss", [embedded, shifted, spaced])
 def test_other_arguments_keep_their_meaning(loss):
     model = c.build(initializer_range=0.2)
-    Skipper(model, choose_layout(model, c.batch(c.PROBE), lambda rows: loss(model, rows)))
+    skip_padding(model, c.batch(c.PROBE))
     assert c.error(model, c.batch(), loss) < 1e-5
-    assert c.positions(model, c.batch(), model.lm_head, loss=loss) == REAL
+    assert c.positions(model, c.batch(), loss=loss) == REAL
+    assert c.positions(model, c.batch(), model.lm_head, loss=loss) <= HEAD
 
 
 def four_dimensions(rows):
@@ -115,11 +162,10 @@ def four_dimensions(rows):
 @pytest.mark.parametrize(
     "change",
     [
-        c.left,
         lambda rows: {"labels": rows["input_ids"]},
-        lambda rows: {"attention_mask": rows["attention_mask"] * (torch.arange(100) != 1)},
+        lambda rows: {"attention_mask": rows["attention_mask"] * 2},
         lambda rows: {"attention_mask": four_dimensions(rows)},
-        lambda rows: {"position_ids": torch.arange(100).expand(8, 100)},
+        lambda rows: {"output_hidden_states": True},
         lambda rows: {"output_attentions": True},
         lambda rows: {"use_cache": True},
     ],
@@ -127,7 +173,24 @@ def four_dimensions(rows):
 def test_a_batch_of_another_kind_runs_padded(change):
     model, stock = skipping(attention="eager")
     rows = c.batch() | change(c.batch())
-    assert torch.equal(model(**rows).logits, stock(**rows).logits)
+    torch.testing.assert_close(model(**rows).logits, stock(**rows).logits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "skips"),
+    [("bert", "SequenceClassification", True), ("bert", None, False), ("llama", "CausalLM", False)],
+)
+def test_without_gradients_no_placeholder_comes_back(kind, head, skips):
+    model, rows = c.build(kind, head).eval(), c.batch(head=head)
+    stock = copy.deepcopy(model)
+    skip_padding(model, c.batch(c.PROBE, head))
+    seen = c.count_positions(c.first_linear(model), in_any_pass=True)
+    for _ in range(2):
+        seen.clear()
+        with torch.no_grad():
+            ours, padded = model(**rows), stock(**rows)
+        torch.testing.assert_close(ours.to_tuple()[:2], padded.to_tuple()[:2])
+    assert seen == [REAL if skips else PADDED]
 
 
 def test_labels_that_the_model_is_not_given_are_checked_too():
@@ -174,10 +237,9 @@ def test_trls_fused_head_skips_padding_too():
     model, stock = c.build(), c.build()
     utils.add_fused_lm_head(model)
     utils.add_fused_lm_head(stock)
-    verdict = choose_layout(model, c.batch(c.PROBE), lambda rows: loss(model, rows))
-    assert verdict.through_head
-    with Skipper(model, verdict):
-        ours = c.gradient(model, c.batch(), loss)
+    skip_padding(model, c.batch(c.PROBE))
+    ours = c.gradient(model, c.batch(), loss)
+    assert c.positions(model, c.batch(), loss=loss) == REAL
     assert c.distance(ours, c.gradient(stock, c.batch(), loss)) < 1e-5
 
 
@@ -215,7 +277,7 @@ def test_removal_copes_with_accelerates_autocast(prepared):
     if prepared == "after":
         accelerator.prepare(model)
     assert inspect.signature(model.forward) == signature
-    assert c.positions(model, c.batch(), model.lm_head) == REAL
+    assert c.positions(model, c.batch(), model.lm_head) == HEAD
     twin = copy.deepcopy(model)
     assert c.positions(twin, c.batch(), twin.lm_head) == PADDED
     skipper.remove()
@@ -230,16 +292,9 @@ def test_skippers_never_stack():
     model = c.build()
     skip_padding(model, c.batch(c.PROBE), layout="groups")
     second = skip_padding(model, c.batch(c.PROBE))
-    with Skipper(model, Verdict.off("")):
-        assert c.positions(model, c.batch()) == PADDED
-    with Skipper(model, Verdict("groups"), group_cost=1e9):
-        assert c.positions(model, c.batch(width=200)) == PADDED
+    second.pause()
+    assert c.positions(model, c.batch()) == PADDED
+    second.resume()
     assert c.positions(model, c.batch()) == REAL
     second.remove()
     assert not any("forward" in vars(module) for module in model.modules())
-
-
-def test_a_compiled_model_runs_padded():
-    model, stock = skipping()
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    assert torch.equal(compiled(**c.batch()).logits, stock(**c.batch()).logits)

@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 from torch import nn
 
-from hf_samplers.padding import Skipper, choose_layout, skip_padding
+from hf_samplers import skip_padding
 
 from . import cases as c
 
@@ -39,13 +39,66 @@ REAL = sum(c.LATER)
 def test_the_stock_gradient(kind, head, attention, layout):
     model = c.build(kind, head, attention)
     skipper = skip_padding(model, c.batch(c.PROBE, head))
-    assert (skipper.layout, skipper.verdict.through_head) == (layout, head == "CausalLM")
+    assert skipper.layout == layout
     rows = c.batch(head=head)
     assert c.error(model, rows) < 1e-5
-    assert c.positions(model, rows) == skipper.positions(c.LATER)
-    assert skipper.positions(c.LATER) <= REAL * (1 if layout == "flat" else 1.7)
+    assert REAL <= c.positions(model, rows) <= REAL * (1 if layout == "flat" else 1.7)
     if head == "CausalLM":
-        assert c.positions(model, rows, model.get_output_embeddings()) == REAL
+        assert c.positions(model, rows, model.get_output_embeddings()) == c.LABELLED + 1
+
+
+def both_sides(rows):
+    shifts = (
+        (100 - rows["attention_mask"].sum(1)) // 2 if rows["labels"].shape[1] == 100 else [0] * 4
+    )
+    return {
+        name: torch.stack([row.roll(int(n)) for row, n in zip(value, shifts, strict=True)])
+        for name, value in rows.items()
+    }
+
+
+def holes(rows):
+    is_hole = torch.arange(rows["labels"].shape[1]) % 9 > 6
+    return rows | {
+        "attention_mask": rows["attention_mask"] * ~is_hole,
+        "labels": rows["labels"].masked_fill(is_hole, -100),
+    }
+
+
+@pytest.mark.parametrize("masked", [c.left, both_sides, holes])
+@pytest.mark.parametrize(
+    ("kind", "head", "layout"),
+    [
+        ("llama", "CausalLM", "flat"),
+        ("llama", "CausalLM", "groups"),
+        ("gpt2", "CausalLM", "flat"),
+        ("gpt2", "CausalLM", "groups"),
+        ("mistral", "CausalLM", "flat"),
+        ("llama4_text", "CausalLM", "flat"),
+        ("opt", "CausalLM", "auto"),
+        ("bert", "MaskedLM", "flat"),
+        ("roberta", "MaskedLM", "flat"),
+        ("modernbert", "MaskedLM", "flat"),
+        ("deberta-v2", "MaskedLM", "groups"),
+    ],
+)
+def test_any_mask(kind, head, layout, masked):
+    model, rows = c.build(kind, head, initializer_range=0.2), masked(c.batch())
+    skip_padding(model, masked(c.batch(c.PROBE)), layout=layout)
+    assert c.error(model, rows) < 1e-5
+    mask = rows["attention_mask"]
+    # A causal model scores a token from the position before it, though that is masked.
+    scored = int((mask[:, 1:] > mask[:, :-1]).sum()) * (head == "CausalLM")
+    found = c.positions(model, rows)
+    assert found == mask.sum() + scored if layout == "flat" else found < 1.7 * REAL
+
+
+def test_left_padding_under_eager_attention_skips_only_if_no_label_reads_it():
+    model, rows = c.build(attention="eager", initializer_range=0.2), c.left(c.batch())
+    skip_padding(model, c.batch(c.PROBE))
+    assert (c.error(model, rows) < 1e-5, c.positions(model, rows)) == (True, c.PADDED)
+    rows["labels"][:, 1:][rows["attention_mask"][:, :-1] == 0] = -100
+    assert (c.error(model, rows) < 1e-5, c.positions(model, rows)) == (True, REAL)
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
@@ -67,9 +120,8 @@ def test_an_encoder_decoder_skips_both_paddings(kind, given):
         logits = model(**{name: rows[name] for name in rows.keys() - {"labels"}}).logits
         return nn.functional.cross_entropy(logits.transpose(1, 2), rows["labels"])
 
-    verdict = choose_layout(model, collated(c.PROBE), lambda rows: loss(model, rows))
     rows = collated(c.LATER)
-    Skipper(model, verdict).expect(rows, rows)
+    skip_padding(model, collated(c.PROBE)).expect(rows, rows)
     assert c.error(model, rows, loss) < 1e-5
     layers = c.first_linear(model.get_encoder()), c.first_linear(model.get_decoder())
     assert c.positions(model, rows, *layers, loss=loss) <= 1.7 * 2 * REAL
@@ -107,7 +159,7 @@ def test_roberta_with_its_padding_token_inside_a_row():
 )
 def test_peft(config, added):
     model = peft.get_peft_model(c.build(), config).train()
-    assert skip_padding(model, c.batch(c.PROBE)).verdict.through_head
+    skip_padding(model, c.batch(c.PROBE), share_prefixes=False)
     assert c.error(model, c.batch()) < 1e-5
     assert c.positions(model, c.batch()) == REAL + added * len(c.LATER)
 
@@ -135,10 +187,9 @@ def test_bfloat16_autocast_with_a_check_on_the_spot(kind, layout):
             return model(**rows).loss
 
     model = c.build(kind)
-    verdict = choose_layout(model, c.batch(c.PROBE), lambda rows: loss(model, rows))
-    assert (verdict.layout, verdict.through_head) == (layout, True)
-    with Skipper(model, verdict):
-        assert c.error(model, c.batch(), loss) < 3e-2
+    skipper = skip_padding(model, c.batch(c.PROBE))
+    assert c.error(model, c.batch(), loss) < 3e-2
+    assert skipper.layout == layout
 
 
 class Towers(nn.Module):
@@ -169,10 +220,14 @@ def test_two_towers_each_get_their_own_layout():
         return model(**rows)["loss"]
 
     model = Towers()
-    verdict = skip_padding(model, pairs(c.PROBE)).verdict
-    assert [(one.layout, one.longest) for one in verdict.trunks] == [("flat", 40), ("groups", 42)]
+    skip_padding(model, pairs(c.PROBE))
     assert c.error(model, pairs(c.LATER), loss) < 1e-5
     assert c.positions(model, pairs(c.LATER), loss=loss) == REAL
+    assert (
+        REAL + 16
+        < c.positions(model, pairs(c.LATER), c.first_linear(model.passage), loss=loss)
+        < 450
+    )
 
 
 @pytest.mark.parametrize(("kind", "head"), [("llama", "CausalLM"), ("bert", CLASSES)])
@@ -181,7 +236,7 @@ def test_a_row_with_no_tokens(kind, head):
     skip_padding(model, c.batch(c.PROBE, head))
     rows = c.batch([8, 0, 30], head)
     assert c.error(model, rows) < 1e-5
-    assert c.positions(model, rows) == (39 if kind == "llama" else 90)
+    assert c.positions(model, rows) == (38 if kind == "llama" else 90)
 
 
 def test_the_stock_trainer_trains_evaluates_and_predicts_alike(tmp_path):
@@ -209,10 +264,9 @@ def test_the_stock_trainer_trains_evaluates_and_predicts_alike(tmp_path):
     model = c.build()
     stock, start = copy.deepcopy(model), nn.utils.parameters_to_vector(model.parameters())
     skip_padding(model, collate(data[:4]))
-    with c.counting(model.lm_head) as seen:
-        (ours, predicted), (padded, expected) = train(model), train(stock)
-    assert sum(seen) <= 1.05 * 3 * 2 * REAL
+    seen = c.count_positions(model.lm_head)
+    (ours, predicted), (padded, expected) = train(model), train(stock)
+    assert sum(seen) <= 3 * 2 * REAL
     assert c.distance(ours - start, padded - start) < 1e-4
     assert predicted.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-6)
-    real = expected.label_ids != -100
-    assert predicted.predictions[real] == pytest.approx(expected.predictions[real], abs=1e-5)
+    assert predicted.predictions == pytest.approx(expected.predictions, abs=1e-5)

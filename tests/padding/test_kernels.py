@@ -1,5 +1,6 @@
 """The accelerator's paths: their logic on the CPU, and the real kernels where there is a GPU."""
 
+import copy
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -8,110 +9,165 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from hf_samplers.padding import attention, kernels, skip_padding
+from hf_samplers import skip_padding
+from hf_samplers.padding.buckets import Buckets
 from hf_samplers.padding.grouping import cheapest_cut, cut_into
-from hf_samplers.padding.host import Host
+from hf_samplers.padding.kernels import Card, Kernel, choose_kernel
+from hf_samplers.padding.token_map import map_tokens
 
+from ..devices import CARDS, FlashKernels, card
 from . import cases as c
 
-MODELS = [("llama", "CausalLM"), ("mistral", "CausalLM"), ("bert", "MaskedLM")]
+MODELS = [
+    ("llama", "CausalLM"),
+    ("mistral", "CausalLM"),
+    ("bert", "MaskedLM"),
+    ("modernbert", "MaskedLM"),
+]
+BATCHES = {
+    "right": c.batch(),
+    "left": c.left(c.batch()),
+    "prefix": c.with_prefix(c.batch(), 40),
+}
 CUDA = torch.device("cuda")
-
-
-def reference(query, key, value, edges, key_edges, longest, key_longest, **options):
-    """What `varlen_attn` is documented to compute, row by row."""
-    assert edges.dtype == torch.int32 and torch.equal(edges, key_edges)
-    assert longest == key_longest == edges.diff().max() and edges[-1] == len(query)
-    repeats = query.shape[1] // key.shape[1]
-    assert options["enable_gqa"] == (repeats > 1)
-    key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    left, right = (longest if reach < 0 else reach for reach in options["window_size"])
-    rows = []
-    for start, end in pairwise(edges.tolist()):
-        scores = torch.einsum("qhd,khd->hqk", query[start:end], key[start:end]) * options["scale"]
-        seen = torch.ones(end - start, end - start).tril(right).triu(-left).bool()
-        weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
-        rows.append(torch.einsum("hqk,khd->qhd", weights, value[start:end]))
-    return torch.cat(rows)
-
-
-@pytest.fixture
-def kernel_calls(monkeypatch):
-    calls = []
-
-    def kernel(*args, **options):
-        calls.append(len(args[0]))
-        return reference(*args, **options)
-
-    monkeypatch.setattr(kernels, "varlen_kernel", lambda *_: kernel)
-    return calls
-
-
-@pytest.mark.parametrize(("kind", "head"), MODELS)
-def test_the_variable_length_kernel_gets_the_right_arguments(kind, head, kernel_calls):
-    model = c.build(kind, head, initializer_range=0.2)
-    skip_padding(model, c.batch(c.PROBE), layout="flat")
-    assert c.error(model, c.batch()) < 1e-5
-    assert kernel_calls[-2:] == [sum(c.LATER)] * 2
+T4, A100, H100, NO_FLASH = CARDS.values()
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [("llama", {"attention_dropout": 0.1}), ("llama4_text", {})]
+    ("own", "dtype", "size", "dropout", "is_band", "kernel"),
+    [
+        (A100, torch.bfloat16, 128, 0.0, True, Kernel.VARLEN),
+        (A100, torch.float16, 256, 0.0, True, Kernel.VARLEN),
+        (A100, torch.bfloat16, 64, 0.1, True, Kernel.VARLEN_DROPOUT),
+        (A100, torch.float32, 64, 0.0, True, Kernel.PADDED),
+        (A100, torch.bfloat16, 20, 0.0, True, Kernel.PADDED),
+        (A100, torch.bfloat16, 512, 0.0, True, Kernel.PADDED),
+        (A100, torch.bfloat16, 64, 0.0, False, Kernel.PADDED),
+        (H100, torch.bfloat16, 128, 0.0, True, Kernel.VARLEN),
+        (H100, torch.bfloat16, 64, 0.1, True, Kernel.PADDED),
+        (Card(True, (8, 9), 2), torch.bfloat16, 128, 0.0, True, Kernel.VARLEN),
+        (Card(True, (8, 9), 2), torch.bfloat16, 224, 0.0, True, Kernel.PADDED),
+        (T4, torch.float16, 64, 0.0, True, Kernel.PADDED),
+        (NO_FLASH, torch.bfloat16, 64, 0.0, True, Kernel.PADDED),
+        (Card(False), torch.bfloat16, 64, 0.0, True, Kernel.PADDED),
+    ],
 )
-def test_the_kernel_is_not_used_for_dropout_or_chunks(kind, options, kernel_calls):
-    model = c.build(kind, **options)
-    skip_padding(model, c.batch(), layout="flat")
-    kernel_calls.clear()
-    assert c.positions(model, c.batch()) == sum(c.LATER)
-    assert not kernel_calls
+def test_the_choice_of_kernel(own, dtype, size, dropout, is_band, kernel):
+    assert choose_kernel(own, dtype, size, dropout, is_band) is kernel
 
 
-def test_flash_attention_gets_the_rows_edges():
+def in_bfloat16(model, rows):
+    with torch.autocast(model.device.type, torch.bfloat16):
+        return model(**rows).loss
+
+
+def steady_kernels(model, rows, calls):
+    """Those of a pass that comes with no check."""
+    passes = []
+    for _ in range(2):
+        calls.clear()
+        in_bfloat16(model, rows)
+        passes.append(calls.copy())
+    return min(passes, key=lambda own: own.total())
+
+
+def assert_within_noise(model, rows):
+    """The noise is how far bfloat16 takes the padded gradient from that in float32."""
+    stock = copy.deepcopy(model)
+    exact = c.gradient(stock, rows)
+    noise = c.distance(c.gradient(stock, rows, in_bfloat16), exact)
+    assert c.distance(c.gradient(model, rows, in_bfloat16), exact) < 2 * noise
+
+
+@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize(("kind", "head"), MODELS)
+def test_each_card_gives_the_stock_gradient_with_its_best_kernel(kind, head, name):
+    model = c.build(kind, head, initializer_range=0.1)
+    with card(name) as calls, skip_padding(model, c.batch(c.PROBE), layout="flat"):
+        for rows in BATCHES.values():
+            assert_within_noise(model, rows)
+            assert c.positions(model, rows, loss=in_bfloat16) < 0.6 * rows["labels"].numel()
+            assert "math" not in calls
+            kernels = steady_kernels(model, rows, calls)
+            assert (
+                kernels == {"varlen": 2}
+                if CARDS[name] in (A100, H100)
+                else set(kernels) == {"sdpa"}
+            )
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("A100", "varlen with dropout"), ("H100 with FlashAttention 3", "sdpa")]
+)
+def test_attention_dropout(name, kernel):
+    model = c.build("bert", "MaskedLM", attention_probs_dropout_prob=1e-7, initializer_range=0.1)
+    with card(name) as calls, skip_padding(model, c.batch(c.PROBE), layout="flat"):
+        assert_within_noise(model, c.batch())
+        assert c.positions(model, c.batch(), loss=in_bfloat16) == c.REAL
+        assert steady_kernels(model, c.batch(), calls) == {kernel: 2}
+
+
+@pytest.mark.parametrize("layout", ["flat", "groups"])
+@pytest.mark.parametrize("name", ["T4", "A100"])
+def test_grouped_queries_never_get_the_math_kernel(name, layout):
+    model = c.build()
+    with card(name) as calls, skip_padding(model, c.batch(c.PROBE), layout=layout, group_cost=0):
+        assert c.error(model, c.batch()) < 1e-5
+        assert c.positions(model, c.batch()) < 0.5 * c.PADDED
+    assert set(calls) == {"sdpa"}
+
+
+def test_chunks_and_windows_over_holes_are_padded_back():
+    rows = c.batch()
+    rows["attention_mask"][:, 1], rows["labels"][:, 1:3] = 0, -100
+    for kind in ("llama4_text", "mistral"):
+        model = c.build(kind, initializer_range=0.1)
+        with card("A100") as calls, skip_padding(model, rows, layout="flat"):
+            assert c.positions(model, rows, loss=in_bfloat16) == c.REAL - 8
+            assert_within_noise(model, rows)
+            assert set(steady_kernels(model, rows, calls)) == {"sdpa"}
+
+
+def test_an_accelerator_skips_only_where_it_saves_more_than_its_launches():
+    model, large = c.build(), c.batch(c.LATER * 12)
+    with card("A100"), skip_padding(model, c.batch(c.PROBE), share_prefixes=False):
+        assert (
+            c.positions(model, c.batch())
+            == c.positions(model, c.batch(), model.lm_head)
+            == c.PADDED
+        )
+        c.gradient(model, large)
+        assert c.positions(model, large) == 12 * c.REAL
+
+
+def test_flash_attention_gets_the_segments():
     def flash(module, query, key, value, mask, scaling, **options):
         assert module.config._attn_implementation == "like_flash"
         if "cu_seq_lens_q" not in options:
             return AttentionInterface()["sdpa"](module, query, key, value, mask, scaling=scaling)
         assert mask is None
-        names = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
         states = (state[0].transpose(0, 1) for state in (query, key, value))
-        rest = {"scale": scaling, "window_size": (-1, 0), "enable_gqa": True}
-        return reference(*states, *map(options.get, names), **rest)[None], None
+        offsets = options["cu_seq_lens_q"], options["cu_seq_lens_k"]
+        return FlashKernels(A100, None).attend(*states, *offsets, 0, True, [0], scaling)[None], None
 
     AttentionInterface.register("like_flash", flash)
     AttentionMaskInterface.register("like_flash", sdpa_mask)
     model = c.build()
     model.config._attn_implementation = "like_flash"
     skip_padding(model, c.batch(c.PROBE), layout="flat")
-    assert c.error(model, c.batch()) < 1e-5
-    assert c.positions(model, c.batch()) == sum(c.LATER)
-
-
-@pytest.mark.parametrize(("kind", "head"), MODELS)
-def test_padding_back_for_one_call(kind, head, monkeypatch):
-    cut = attention.cut_for_attention
-    monkeypatch.setattr(attention, "cut_for_attention", lambda *args: cut(*args[:2], CUDA))
-    model = c.build(kind, head, initializer_range=0.2)
-    skip_padding(model, c.batch(c.PROBE), layout="flat")
-    assert c.error(model, c.batch()) < 1e-5
-    assert c.positions(model, c.batch()) == sum(c.LATER)
+    for rows in BATCHES.values():
+        assert c.error(model, rows) < 1e-5
+    assert c.positions(model, rows) == c.distinct_tokens(rows)
 
 
 def test_an_accelerator_gets_few_calls_of_few_shapes():
     def shapes(sizes):
-        parts = attention.cut_for_attention(np.array(sizes), 768, CUDA)
-        return [(part.rows, part.width) for part in parts]
+        segments = map_tokens(np.arange(max(sizes)) < np.array(sizes)[:, None])[1]
+        with card("T4"):
+            return [own.keys.shape for own in Buckets(segments, 768, torch.device("cpu")).buckets]
 
-    assert shapes(sorted(c.LATER, reverse=True)) == [(8, 128)]
+    assert shapes(c.LATER) == [(8, 128)]
     assert shapes([1000] + [10] * 200) == [(1, 1024), (200, 64)]
-
-
-def test_lengths_come_from_the_hosts_copy_until_the_devices_changes():
-    host, device = c.batch(), c.batch()
-    known = Host(host, device)
-    mask = device["attention_mask"]
-    assert known.copy_of(mask.view(4, 200)).data_ptr() == host["attention_mask"].data_ptr()
-    mask[0] = 1
-    assert known.copy_of(mask)[0].all()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -135,16 +191,17 @@ def test_cuts_are_the_cheapest(seed):
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 5e-2)])
+@pytest.mark.parametrize("name", BATCHES)
 @pytest.mark.parametrize(("kind", "head"), MODELS)
-def test_flat_on_a_gpu_gives_the_stock_gradient_without_waiting(kind, head, dtype, tolerance):
-    model = c.build(kind, head).to(CUDA, dtype)
+def test_flat_on_a_gpu_gives_the_stock_gradient_without_waiting(kind, head, name):
+    model = c.build(kind, head, initializer_range=0.1).to(CUDA)
     skipper = skip_padding(model, c.batch(c.PROBE), layout="flat")
-    rows = {name: value.to(CUDA) for name, value in c.batch().items()}
-    assert c.error(model, rows) < tolerance
-    skipper.expect(c.batch(), rows)
+    rows = {key: value.to(CUDA) for key, value in BATCHES[name].items()}
+    assert c.error(model, rows) < 1e-4
+    assert_within_noise(model, rows)
+    skipper.expect(BATCHES[name], rows)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert c.positions(model, rows) == sum(c.LATER)
+        assert c.positions(model, rows, loss=in_bfloat16) < 0.6 * rows["labels"].numel()
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -1,25 +1,26 @@
-"""Ranks reach one verdict and stay in step, under DDP and FSDP2."""
+"""Ranks stay in step, under DDP and FSDP2."""
 
 import copy
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from hf_samplers.padding import skip_padding
+from hf_samplers import skip_padding
 
 from ..ranks import on_ranks
 from . import cases as c
 
 # Each step's batch on each rank: unlike numbers of groups, no padding, a new longest row on one
-# rank, a single row, and a batch that must run padded.
+# rank, a single row, left padding, a shared prefix, and a batch that must run padded.
 STEPS = [
     (c.batch(c.LATER), c.batch([9, 30, 10])),
     (c.batch([20] * 4), c.batch([3, 120, 4, 5])),
     (c.batch([17]), c.batch(c.LATER)),
     (c.batch(c.LATER), c.left(c.batch(c.PROBE))),
+    (c.with_prefix(c.batch(c.LATER), 50), c.batch(c.PROBE)),
+    (c.batch(c.LATER), c.batch(c.PROBE) | {"use_cache": True}),
 ]
 
 
@@ -28,20 +29,20 @@ def _train(wrap, layout, wrap_first):
     stock = copy.deepcopy(model)
     wrapped = wrap(model) if wrap_first else model
     weights = [id(weight) for weight in model.parameters()]
-    skipper = skip_padding(wrapped, c.batch([c.PROBE, [8, 8]][rank]), layout=layout)
+    found = skip_padding(wrapped, c.batch([c.PROBE, [8, 3]][rank]), layout=layout).layout
     assert weights == [id(weight) for weight in model.parameters()]
     wrapped = wrapped if wrap_first else wrap(model)
-    errors, seen = [], []
+    errors, seen, positions = [], [], c.count_positions(c.first_linear(model))
     for batches in STEPS:
         model.zero_grad()
-        with c.counting(c.first_linear(model)) as positions:
-            loss = wrapped(**batches[rank]).loss
+        positions.clear()
+        loss = wrapped(**batches[rank]).loss
+        seen.append(sum(positions))
         loss.backward()
         whole = [getattr(one.grad, "full_tensor", one.grad.clone)() for one in model.parameters()]
         expected = sum(c.gradient(stock, rows) for rows in batches) / 2
         errors.append(c.distance(torch.cat([one.flatten() for one in whole]), expected))
-        seen.append(sum(positions))
-    return skipper.verdict, max(errors), seen
+    return found, max(errors), seen
 
 
 def _ddp(model):
@@ -67,32 +68,22 @@ def _all_setups():
         for wrap in (_ddp, _ddp_reentrant, _fsdp)
         for layout in ("flat", "groups")
     }
-    probe = c.left(c.batch(c.PROBE)) if dist.get_rank() else c.batch(c.PROBE)
-    refused = [skip_padding(wrap(c.build()), probe).verdict for wrap in (_ddp, _fsdp)]
+    probe = c.batch([[8, 8], c.PROBE][dist.get_rank()], "QuestionAnswering")
+    refused = skip_padding(_ddp(c.build("bert", "QuestionAnswering")), probe).reason
     model = _ddp(c.build())
     skip_padding(model, c.batch(c.PROBE))
-    return results, refused, model(**c.batch()).logits.line is not None
+    return results, refused, model(**c.batch()).logits.dense is None
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    return on_ranks(2, _all_setups)
-
-
-@pytest.mark.parametrize("layout", ["flat", "groups"])
-@pytest.mark.parametrize("setup", ["_ddp", "_ddp_reentrant", "_fsdp"])
-def test_two_ranks_get_the_stock_gradient(ranks, setup, layout):
-    (verdict, error, seen), (other, other_error, _) = (rank[0][setup, layout] for rank in ranks)
-    assert verdict == other
-    assert (verdict.layout, verdict.through_head) == (layout, True)
-    assert max(error, other_error) < 1e-5
-    assert seen[0] <= 1.7 * sum(c.LATER)
-
-
-def test_one_ranks_objection_holds_for_all(ranks):
-    assert ranks[0][1] == ranks[1][1]
-    assert all("padded on the right" in verdict.reason for verdict in ranks[0][1])
-
-
-def test_ddp_leaves_the_logits_unpadded(ranks):
-    assert ranks[0][2]
+def test_two_ranks_get_the_stock_gradient_under_ddp_and_fsdp2():
+    ranks = on_ranks(2, _all_setups)
+    for results, refused, is_lazy in ranks:
+        assert "reads padded positions" in refused
+        assert is_lazy
+        for (setup, layout), (found, error, _) in results.items():
+            assert (found, error < 1e-5) == (layout, True), setup
+    for (setup, layout), (*_, seen) in ranks[0][0].items():
+        if setup == "_ddp_reentrant":
+            continue  # its forward pass has no gradients, which is what is counted
+        assert seen[0] == c.REAL if layout == "flat" else seen[0] < 1.7 * c.REAL, setup
+        assert seen[4] <= c.REAL + 50 or layout == "groups", setup

@@ -18,6 +18,7 @@ from hf_samplers import SortishTrainer, SortishTrainerMixin
 
 from .. import models as m
 from ..ranks import errors_on_ranks, on_ranks
+from .pairs import on_the_left
 
 LENGTHS = m.uneven(48, 3, 200)
 IDS = m.tokens(LENGTHS)
@@ -32,17 +33,26 @@ SGD = {
 
 
 def run(kind, folder, model=m.llama, data=TEXT, collator=m.collate, others=None, **options):
-    """The change of the weights, and the positions per real token that reached a linear layer."""
-    model, seen = model(), []
+    """The change of the weights, and the positions that reached a linear layer after step one."""
+    model = model()
     args = m.arguments(folder, **{**SGD, **options})
     trainer = kind(
         model, args, collator() if inspect.isclass(collator) else collator, data, **others or {}
     )
-    first = next(x for x in model.modules() if isinstance(x, torch.nn.Linear | tf.Conv1D))
-    first.register_forward_pre_hook(lambda x, y: seen.append(y[0][..., 0].numel() * x.training))
+    seen, later = m.count_positions(m.first_linear(model)), AfterFirstStep()
+    later.seen = seen
+    trainer.add_callback(later)
     start = m.weights_of(model)
     trainer.train()
-    return m.weights_of(model) - start, sum(seen) / sum(LENGTHS), trainer
+    return m.weights_of(model) - start, sum(seen), trainer
+
+
+class AfterFirstStep(tf.TrainerCallback):
+    """The first step runs padded."""
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == 1:
+            self.seen.clear()
 
 
 def assert_same(ours, stock):
@@ -52,16 +62,11 @@ def assert_same(ours, stock):
 def compared(folder, *args, **options):
     stock, ours = (run(kind, folder, *args, **options) for kind in (tf.Trainer, SortishTrainer))
     assert_same(ours[0], stock[0])
-    return ours[1]
+    return ours[1] / max(stock[1], 1)
 
 
 def ranking(out, labels, num_items_in_batch):
     return cross_entropy(out.logits @ out.logits.T * 50, torch.arange(len(labels)))
-
-
-def on_the_left(rows):
-    flipped = m.collate([{name: own[::-1] for name, own in row.items()} for row in rows])
-    return {name: own.flip(1) for name, own in flipped.items()}
 
 
 def padded(row):
@@ -87,33 +92,35 @@ CHECKPOINTING = next(
     for name in ("activation_checkpointing", "gradient_checkpointing")
     if hasattr(tf.TrainingArguments, name)
 )
+# The most of the stock positions that may run. The rows hold 57 to 62% real tokens.
 MODELS = {
-    "llama": (1.05, (), {}),
-    "gpt2": (1.05, (m.gpt2,), {}),
-    "a short last step": (1.05, (), {"gradient_accumulation_steps": 3}),
-    "checkpointing": (2.1, (), {CHECKPOINTING: True}),
-    "stored padded": (1.05, (m.bert, CLASSES.map(padded), tf.default_data_collator), {}),
-    "ranking": (1.05, (m.bert, CLASSES), {"others": {"compute_loss_func": ranking}, **TWICE}),
-    "a list of rows": (1.05, (m.llama, list(TEXT)), {"dataloader_drop_last": True}),
+    "llama": (0.65, (), {}),
+    "gpt2": (0.65, (m.gpt2,), {}),
+    "a short last step": (0.65, (), {"gradient_accumulation_steps": 3}),
+    "checkpointing": (0.65, (), {CHECKPOINTING: True}),
+    "stored padded": (0.65, (m.bert, CLASSES.map(padded), tf.default_data_collator), {}),
+    "ranking": (0.65, (m.bert, CLASSES), {"others": {"compute_loss_func": ranking}, **TWICE}),
+    "a list of rows": (0.65, (m.llama, list(TEXT)), {"dataloader_drop_last": True}),
     "a stream": (
-        1.05,
+        0.65,
         (m.llama, TEXT.to_iterable_dataset(3).shuffle(seed=1)),
         {"max_steps": 4, **TWICE},
     ),
-    "in order": (1.05, (), {"train_sampling_strategy": "sequential"}),
-    "window": (1.7, (other("mistral", num_key_value_heads=2, sliding_window=150),), {}),
-    "bloom": (1.7, (other("bloom"),), {}),
-    "t5": (1.7, (m.t5,), {}),
-    "left padding": (9, (m.llama, TEXT, on_the_left), TWICE),
-    "spans": (9, (partial(m.bert, tf.BertForQuestionAnswering, 2), SPANS), TWICE),
-    "a router's balance loss": (9, (other("mixtral", **MOE),), TWICE),
+    "in order": (0.65, (), {"train_sampling_strategy": "sequential"}),
+    "window": (0.65, (other("mistral", num_key_value_heads=2, sliding_window=150),), {}),
+    "bloom": (0.8, (other("bloom"),), {}),
+    "t5": (0.8, (m.t5,), {}),
+    "left padding": (0.65, (m.llama, TEXT, on_the_left), TWICE),
+    "spans": (1, (partial(m.bert, tf.BertForQuestionAnswering, 2), SPANS), TWICE),
+    "a router's balance loss": (0.65, (other("mixtral", **MOE),), TWICE),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_stock_weights_without_the_padding(name, tmp_path):
-    most, args, options = MODELS[name]
-    assert compared(tmp_path, *args, **options) <= most
+    share, args, options = MODELS[name]
+    found = compared(tmp_path, *args, **options)
+    assert found == 1 if share == 1 else 0.4 < found < share
 
 
 @pytest.mark.parametrize("seed", [None, 7])
@@ -154,45 +161,47 @@ def test_a_scaling_other_than_the_stock_one_is_announced_and_can_be_declined(tmp
     assert "Batches are weighted by their rows" in caplog.text
 
 
-def test_rows_of_one_length_cost_no_trial(tmp_path):
-    ids, passes = m.tokens([9] * 18), []
+def test_rows_of_one_length_cost_no_check(tmp_path):
+    ids = [[row + 3, *rest] for row, rest in enumerate(m.tokens([8] * 18))]
     data, model = Dataset.from_dict({"input_ids": ids, "labels": ids}), m.llama()
-    model.register_forward_pre_hook(lambda *_: passes.append(1))
+    passes = m.count_positions(model.model.layers[0].mlp.up_proj, model.lm_head, in_any_pass=True)
     run(SortishTrainer, tmp_path, lambda: model, data)
-    assert len(passes) == 3
+    assert passes == [54] * 6
 
 
-def test_the_trial_leaves_dropouts_stream_where_it_was(tmp_path):
+def test_dry_runs_and_checks_leave_dropouts_stream_where_it_was(tmp_path):
     options = {
         "model": partial(m.gpt2, 0.3),
-        "collator": on_the_left,
-        "num_train_epochs": 2,
+        "max_steps": 1,
         **TWICE,
     }
+    options |= {"loss_unit": "none"}
     stock, ours = (run(kind, tmp_path, **options)[0] for kind in (tf.Trainer, SortishTrainer))
     np.testing.assert_allclose(ours, stock, atol=1e-6)
 
 
-def test_the_verdict_is_logged_once_and_a_forced_layout_raises(tmp_path, caplog):
+def test_the_layout_is_logged_once_and_a_forced_layout_raises(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "hf_samplers"):
         run(SortishTrainer, tmp_path, other("bloom"), max_steps=1)
     assert caplog.text.count("skip_padding: groups.") == 1
-    with pytest.raises(ValueError, match="'flat' failed the trial"):
+    with pytest.raises(ValueError, match="'flat' failed its check"):
         run(SortishTrainer, tmp_path, other("bloom"), skip_padding="flat")
-    assert run(SortishTrainer, tmp_path, skip_padding="off")[1] > 1.4
+    assert compared(tmp_path, skip_padding="off") == 1
 
 
 def _on_ranks(folder, name):
     _, args, options = MODELS[name]
     stock, ours = (run(kind, folder, *args, **options) for kind in (tf.Trainer, SortishTrainer))
-    return stock[0], ours[0], ours[2].state.log_history[-1]["train_useful_share"]
+    return stock[0], ours[0], ours[1]
 
 
 @pytest.mark.parametrize("name", ["llama", "ranking", "left padding"])
 def test_two_ranks_end_with_the_stock_weights(name, tmp_path):
-    for stock, ours, useful in on_ranks(2, _on_ranks, tmp_path, name):
+    ranks = on_ranks(2, _on_ranks, tmp_path, name)
+    for stock, ours, _ in ranks:
         assert_same(ours, stock)
-        assert useful > 0.97 or name != "llama"
+    positions = [rank[2] for rank in ranks]
+    assert min(positions) > 0.95 * max(positions) or name != "llama"
 
 
 class Killed(m.RecordingTrainer):

@@ -15,7 +15,7 @@ from hf_samplers.trainer.evaluation import Evaluator
 from hf_samplers.trainer.hooks import PRIVATE_HOOKS
 from hf_samplers.trainer.loss import LossWeighter
 from hf_samplers.trainer.run_state import RunState
-from hf_samplers.trainer.trl import BatchCounts
+from hf_samplers.trainer.trl_logs import BatchCounts
 
 from .. import models as m
 
@@ -56,7 +56,9 @@ def test_the_weighter_makes_the_batches_means_the_steps_mean(tmp_path):
 
     (step,) = loader.steps(loader.position)
     weighter.open(step, loader.world.gather_numbers(*weighter.count(step)))
-    losses = [weighter.run(trainer, training_step, None, batch.inputs) for batch in step.batches]
+    losses = [
+        weighter.run(n, trainer, training_step, None, b.inputs) for n, b in enumerate(step.batches)
+    ]
     assert len({len(batch.ids) for batch in step.batches}) > 1
     assert [scale.grad, sum(losses)] == pytest.approx([14.5, 14.5])
 

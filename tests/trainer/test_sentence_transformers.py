@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 from datasets import Dataset, DatasetDict
 
 from hf_samplers import SortishArgumentsMixin, SortishTrainerMixin
@@ -35,16 +34,8 @@ def test_in_batch_negatives_end_with_their_own_trainers_weights(data, tmp_path):
     m.tokenizer().save_pretrained(tmp_path)
     ends = []
     for kind in (st.SentenceTransformerTrainer, Trainer):
-        model, seen, real = st.SentenceTransformer(str(tmp_path), device="cpu"), [], []
-        first = next(own for own in model.modules() if isinstance(own, torch.nn.Linear))
-        first.register_forward_pre_hook(
-            lambda x, y, seen=seen: seen.append(y[0][..., 0].numel() * x.training)
-        )
-        model[-1].register_forward_pre_hook(
-            lambda x, y, real=real: real.append(
-                y[0]["attention_mask"].sum() * torch.is_grad_enabled()
-            )
-        )
+        model = st.SentenceTransformer(str(tmp_path), device="cpu")
+        seen = m.count_positions(m.first_linear(model))
         options = {"optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 6}
         args = m.arguments(
             tmp_path, Arguments, batch_sampler="no_duplicates", num_train_epochs=1, **options
@@ -53,7 +44,7 @@ def test_in_batch_negatives_end_with_their_own_trainers_weights(data, tmp_path):
         trainer = kind(model, args, data, data, loss=MultipleNegativesRankingLoss(model))
         trainer.train()
         losses = [own for name, own in trainer.evaluate().items() if name.endswith("loss")]
-        ends.append((m.weights_of(model) - start, losses))
+        ends.append((m.weights_of(model) - start, losses, sum(seen[2:])))
     assert np.linalg.norm(ends[1][0] - ends[0][0]) < 1e-3 * np.linalg.norm(ends[0][0])
     assert ends[1][1] == pytest.approx(ends[0][1], rel=1e-4)
-    assert sum(seen) <= 1.1 * sum(real)
+    assert ends[1][2] < 0.65 * ends[0][2]  # after the first step, which runs padded

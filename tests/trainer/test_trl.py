@@ -4,36 +4,16 @@ import torch
 import transformers as tf
 from datasets import Dataset
 
-from hf_samplers import SortishArgumentsMixin, SortishTrainerMixin
-
 from .. import models as m
 from ..ranks import on_ranks
 
 trl = pytest.importorskip("trl")
 
 
-class SFT(SortishTrainerMixin, trl.SFTTrainer):
-    pass
-
-
-class SFTConfig(SortishArgumentsMixin, trl.SFTConfig):
-    pass
-
-
-class DPO(SortishTrainerMixin, trl.DPOTrainer):
-    pass
-
-
-class DPOConfig(SortishArgumentsMixin, trl.DPOConfig):
-    pass
-
-
-class Reward(SortishTrainerMixin, trl.RewardTrainer):
-    pass
-
-
-class RewardConfig(SortishArgumentsMixin, trl.RewardConfig):
-    pass
+from hf_samplers.trl import DPOConfig, RewardConfig, SFTConfig  # noqa: E402
+from hf_samplers.trl import DPOTrainer as DPO  # noqa: E402
+from hf_samplers.trl import RewardTrainer as Reward  # noqa: E402
+from hf_samplers.trl import SFTTrainer as SFT  # noqa: E402
 
 
 def texts(seed):
@@ -134,67 +114,3 @@ def test_a_reward_models_pairs_stay_within_the_budget(columns, tmp_path):
 def test_the_config_keeps_its_parents_fields_and_defaults(tmp_path):
     config = m.arguments(tmp_path, SFTConfig, bf16=False, max_tokens_per_batch=64, max_length=9)
     assert (config.max_length, config.learning_rate) == (9, trl.SFTConfig.learning_rate)
-
-
-def _inputs_for(name):
-    """A TRL trainer and its config, with its model, data and other arguments."""
-    from trl.experimental import cpo, gkd, orpo
-
-    pairs = {"prompt": texts(0), "chosen": texts(1), "rejected": texts(2)}
-    other = m.llama(initializer_range=0.1)
-    if name == "SFT":
-        return trl.SFTTrainer, trl.SFTConfig, {"text": texts(0)}, {}, {}
-    if name == "DPO":
-        return trl.DPOTrainer, trl.DPOConfig, pairs, {"ref_model": other}, {}
-    if name == "Reward":
-        model = m.llama(tf.LlamaForSequenceClassification, num_labels=1)
-        data = {"chosen": texts(1), "rejected": texts(2)}
-        return trl.RewardTrainer, trl.RewardConfig, data, {"model": model}, {}
-    if name == "KTO":
-        data = {
-            "prompt": texts(0),
-            "completion": texts(1),
-            "label": [n % 2 == 0 for n in range(13)],
-        }
-        return trl.KTOTrainer, trl.KTOConfig, data, {"ref_model": other}, {}
-    if name in ("GRPO", "RLOO"):
-        rewards = {
-            "reward_funcs": lambda completions, **_: [sum(map(ord, c)) % 7 for c in completions]
-        }
-        options = {"num_generations": 2, "max_completion_length": 4, "beta": 0.0}
-        kind, config = getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
-        return kind, config, {"prompt": texts(0)}, rewards, options
-    if name == "GKD":
-        turns = zip(texts(0), texts(1), strict=True)
-        chats = [
-            [{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in turns
-        ]
-        options = {"lmbda": 1.0, "max_new_tokens": 4}
-        return gkd.GKDTrainer, gkd.GKDConfig, {"messages": chats}, {"teacher_model": other}, options
-    kinds = {"ORPO": (orpo.ORPOTrainer, orpo.ORPOConfig), "CPO": (cpo.CPOTrainer, cpo.CPOConfig)}
-    return *kinds[name], pairs, {}, {"max_length": 64}
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "name", ["SFT", "DPO", "Reward", "KTO", "GRPO", "RLOO", "GKD", "ORPO", "CPO"]
-)
-def test_the_default_ends_with_the_weights_of_trls_own_trainer(name, tmp_path):
-    ends = []
-    for ours in (False, True):
-        kind, config, data, others, options = _inputs_for(name)
-        kind = type("Ours", (SortishTrainerMixin, kind), {}) if ours else kind
-        tokenizer = m.tokenizer()
-        tokenizer.chat_template = "{% for turn in messages %}{{ turn['content'] }} w3{% endfor %}"
-        options |= {**m.ONE_SGD_STEP, "bf16": False, "max_steps": 3, "learning_rate": 0.3}
-        sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-        trainer = kind(
-            **{"model": m.llama(), **others},
-            args=m.arguments(tmp_path, config, **sizes, **options),
-            train_dataset=Dataset.from_dict(data),
-            processing_class=tokenizer,
-        )
-        start = m.weights_of(trainer.model)
-        trainer.train()
-        ends.append(m.weights_of(trainer.model) - start)
-    assert np.linalg.norm(ends[1] - ends[0]) < 1e-3 * np.linalg.norm(ends[0])

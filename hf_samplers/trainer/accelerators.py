@@ -1,4 +1,4 @@
-"""What the trainer's own code finds in place of its attributes while one of our batches runs."""
+"""The accelerators that the trainer's own code finds while one of our batches runs."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,0 +1,230 @@
+"""Attention without a variable-length kernel: segments of like size, padded back in buckets."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..base.rng import fork_rng
+from .grouping import cheapest_cut
+from .host import upload
+from .kernels import Card
+from .token_map import Segments, ranges
+
+# Takes a bucket's queries, keys and values as (segments, heads, length, size), and its mask.
+# Returns (segments, length, heads, size), as the attention functions of Transformers do.
+Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Which keys a query sees. Without a `function`, those within `reach` to its left and right.
+
+    The function takes the row, the row's first real column, and the query's and the key's columns.
+    """
+
+    reach: tuple[int, int] = (-1, -1)  # -1 is no limit
+    function: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
+
+    def allows(self, row: Tensor, first: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if self.function is not None:
+            return self.function(row, first, query, key)
+        left, right = (2**30 if side < 0 else side for side in self.reach)
+        return (key >= query - left) & (key <= query + right)
+
+
+@dataclass(frozen=True, eq=False)
+class _Bucket:
+    """Short segments repeat their last query and their last key."""
+
+    segments: np.ndarray
+    queries: np.ndarray  # (segments, most queries): tokens
+    keys: np.ndarray  # (segments, most keys): places in the list of all keys
+    is_square: bool  # each segment's keys are its queries
+
+
+def _padded(offsets: np.ndarray, chosen: np.ndarray, step: int) -> np.ndarray:
+    counts = np.diff(offsets)[chosen]
+    width = -(-counts.max() // step) * step
+    return offsets[chosen, None] + np.minimum(np.arange(width), counts[:, None] - 1)
+
+
+class Buckets:
+    """The segments of one batch, cut for few calls with little padding. All layers share it."""
+
+    def __init__(self, segments: Segments, features: int, device: torch.device) -> None:
+        self._segments = segments
+        self._device = device
+        self._masks: dict[tuple, list[Tensor | None]] = {}
+        self._is_accelerator = Card.of(device).is_accelerator
+        # On an accelerator each call and each new shape is dear. The cost is in multiply-adds.
+        step, call_cost = (64, 2e9) if self._is_accelerator else (1, 1.5e6)
+        queries, keys = segments.query_counts, segments.key_counts
+        self.buckets = []
+        for is_square in (True, False):
+            chosen = np.flatnonzero((queries == keys) == is_square)
+            chosen = chosen[np.argsort(-keys[chosen], kind="stable")]
+            most_queries = np.maximum.accumulate(queries[chosen][::-1])[::-1]
+            costs = -(-keys[chosen] // step) * step * (most_queries + 64)
+            for cut in cheapest_cut(costs, call_cost / features):
+                own = chosen[cut]
+                places = (
+                    _padded(segments.cu_seq_q, own, step),
+                    _padded(segments.cu_seq_k, own, step),
+                )
+                self.buckets.append(_Bucket(own, *places, is_square))
+
+    @cached_property
+    def _indices(self) -> tuple[Tensor, ...]:
+        """Gathers for the buckets' queries, for their keys, and back from their outputs."""
+        segments = self._segments
+        starts, offset = np.empty(len(segments.row), np.int64), 0
+        for bucket in self.buckets:
+            count, width = bucket.queries.shape
+            starts[bucket.segments] = offset + width * np.arange(count)
+            offset += bucket.queries.size
+        queries = np.concatenate([bucket.queries.ravel() for bucket in self.buckets])
+        keys = np.concatenate([bucket.keys.ravel() for bucket in self.buckets])
+        indices = queries, segments.key_token[keys], ranges(starts, segments.query_counts)
+        return tuple(upload(index.astype(np.int64), self._device) for index in indices)
+
+    def attend(
+        self, states: tuple[Tensor, ...], pattern: Pattern, attention: Attention, is_eager: bool
+    ) -> Tensor:
+        """Takes and returns (tokens, heads, size)."""
+        query, key, value = states
+        # Without a mask, grouped queries would get SDPA's math kernel, whose memory is quadratic.
+        is_needed = is_eager or (self._is_accelerator and query.shape[1] != key.shape[1])
+        hidden = torch.finfo(query.dtype).min if is_eager else -torch.inf
+        options = pattern, is_needed, query.dtype, hidden
+        if options not in self._masks:
+            self._masks[options] = [self._mask(bucket, *options) for bucket in self.buckets]
+        query_index, key_index, output_index = self._indices
+        inputs = zip(
+            _split(query, query_index, [bucket.queries for bucket in self.buckets]),
+            _split(key, key_index, [bucket.keys for bucket in self.buckets]),
+            _split(value, key_index, [bucket.keys for bucket in self.buckets]),
+            self._masks[options],
+            strict=True,
+        )
+        outputs = [attention(*bucket).flatten(0, 1) for bucket in inputs]
+        joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return joined.index_select(0, output_index)
+
+    def _mask(
+        self, bucket: _Bucket, pattern: Pattern, is_needed: bool, dtype: torch.dtype, hidden: float
+    ) -> Tensor | None:
+        segments, counts = self._segments, self._segments.key_counts[bucket.segments]
+        is_plain = bucket.is_square and pattern.function is None and pattern.reach[0] < 0
+        # A causal query never sees the padding to its right.
+        hides_padding = pattern.reach[1] == 0 or counts.min() == bucket.keys.shape[1]
+        if is_plain and hides_padding and not is_needed:
+            return None
+        send = partial(upload, device=self._device)
+        keys = send(segments.key_column[bucket.keys])[:, None, :]
+        allowed = send(np.arange(bucket.keys.shape[1]) < counts[:, None])[:, None, :]
+        if pattern != Pattern():
+            rows = send(segments.row[bucket.segments])[:, None, None]
+            queries = send(segments.query_column[bucket.queries])[:, :, None]
+            allowed = allowed & pattern.allows(rows, keys[..., :1], queries, keys)
+        mask = torch.zeros(allowed.shape, dtype=dtype, device=self._device)
+        return mask.masked_fill_(~allowed, hidden)[:, None].expand(
+            -1, 1, bucket.queries.shape[1], -1
+        )
+
+
+def _split(states: Tensor, index: Tensor, places: list[np.ndarray]) -> list[Tensor]:
+    """One gather for all buckets, since each would otherwise get a gradient for every token."""
+    parts = states.index_select(0, index).split([own.size for own in places])
+    return [
+        part.unflatten(0, own.shape).transpose(1, 2)
+        for part, own in zip(parts, places, strict=True)
+    ]
+
+
+# A compiler sees one operation, so its graph doesn't depend on the number or shapes of the buckets.
+
+
+@lru_cache(maxsize=2)
+def _buckets_of(segments: bytes, features: int, device: torch.device) -> Buckets:
+    return Buckets(Segments.from_array(np.frombuffer(segments, np.int64)), features, device)
+
+
+def _sdpa_in_buckets(
+    states: tuple[Tensor, ...], segments: Tensor, seed: Tensor, options: tuple
+) -> Tensor:
+    left, right, scale, dropout = options
+
+    def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        repeats = query.shape[1] // key.shape[1]
+        if repeats > 1:
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        is_causal = mask is None and right == 0
+        return functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal, scale=scale
+        ).transpose(1, 2)
+
+    query = states[0]
+    buckets = _buckets_of(segments.numpy().tobytes(), query[0].numel(), query.device)
+    with fork_rng(int(seed), query.device) if dropout else nullcontext():
+        output = buckets.attend(states, Pattern((left, right)), sdpa, is_eager=False)
+    return functional.pad(output, (0, 0, 0, 0, 0, len(query) - len(output)))
+
+
+@torch.library.custom_op("hf_samplers::attention", mutates_args=())
+def compiled_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Tensor,
+    seed: Tensor,
+    left: int,
+    right: int,
+    scale: float | None,
+    dropout: float,
+) -> Tensor:
+    """SDPA within the segments, which are a host tensor from `Segments.to_array`."""
+    return _sdpa_in_buckets((query, key, value), segments, seed, (left, right, scale, dropout))
+
+
+@torch.library.custom_op("hf_samplers::attention_backward", mutates_args=())
+def _backward_op(
+    gradient: Tensor,
+    saved: list[Tensor],
+    left: int,
+    right: int,
+    scale: float | None,
+    dropout: float,
+) -> list[Tensor]:
+    """Runs the forward pass again, since an operation can't keep a graph."""
+    *states, segments, seed = saved
+    # torch turns autograd off inside an operation, and has no public way to turn it on again.
+    dispatcher: Any = torch._C  # noqa: SLF001
+    guard, keys = dispatcher._SetExcludeDispatchKeyGuard, dispatcher.DispatchKey  # noqa: SLF001
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False):
+        leaves = tuple(one.detach().requires_grad_() for one in states)
+        with torch.enable_grad():
+            output = _sdpa_in_buckets(leaves, segments, seed, (left, right, scale, dropout))
+        return [one.contiguous() for one in torch.autograd.grad(output, leaves, gradient)]
+
+
+def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.options = inputs[5:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple:
+    return *_backward_op(gradient, list(ctx.saved_tensors), *ctx.options), *[None] * 6
+
+
+compiled_attention.register_fake(
+    lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2])
+)
+compiled_attention.register_autograd(_backward, setup_context=_save)
+_backward_op.register_fake(lambda _, saved, *rest: [one.new_empty(one.shape) for one in saved[:3]])

@@ -1,0 +1,114 @@
+"""Why something is computed as the stock Trainer computes it, and what the user can do."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import TypeVar
+
+from ..base.dry_run import is_out_of_memory
+from ..base.ranks import Ranks
+
+T = TypeVar("T")
+
+_NOTHING = "The result is unaffected; a token budget removes most padding for any model"
+
+
+class Reason(Enum):
+    """What happened, and the remedy. Checkpoints keep the names, so the words may change."""
+
+    # The run's settings.
+    TURNED_OFF = "skip_padding is off", 'Leave it at "auto" to skip the padding'
+    MAX_SHAPES = "max_shapes fixes the batches' shapes", "Unset it to skip the padding"
+    DATA_PARALLEL = (
+        "nn.DataParallel copies the model for each pass",
+        "Start one process for each GPU",
+    )
+    SPLIT_ROWS = "Each row is split among ranks", "Use a token budget to remove most padding"
+    XLA = "XLA compiles each new shape", "Pad to a few fixed lengths"
+    FULL_GRAPH = "The model is compiled with fullgraph=True", "Compile it without that option"
+    NO_BACKBONE = "The model holds no Transformers model that takes tokens", _NOTHING
+    # One call.
+    NOT_WORTH_IT = (
+        "A batch has too little to skip for that to be faster",
+        'On an accelerator, use larger batches or set skip_padding="flat"',
+    )
+    NO_MASK = (
+        "The model is given no attention mask of zeros and ones for each row",
+        "Have the collator return one",
+    )
+    UNKNOWN_INPUT = "The model is given an input that can't be packed", "Leave it out if unused"
+    CACHE = "The call asks for a cache", "Pass use_cache=False"
+    INNER_STATES = (
+        "The call asks for attention weights, or for hidden states with gradients",
+        "Leave out output_attentions and output_hidden_states unless the loss needs them",
+    )
+    HOOK = "A hook looks inside the model", "Remove it, or put it on the whole model"
+    PADDING_LABELS = "Padded positions have labels", "Set those labels to -100"
+    EMPTY_ROW = "A row has no tokens", "Filter out the empty rows"
+    EAGER_LEFT_PADDING = (
+        "A row's first token is scored from padding, which eager attention lets see everything",
+        "Pad on the right, or load the model with SDPA",
+    )
+    NO_GRADIENT = (
+        "A pass without gradients returns values for padded positions, where no use can be watched",
+        "Evaluate only the loss, or return one value for each row",
+    )
+    REPEATED_PASS = (
+        "A pass with dropout repeats one that ran padded, and must draw the same masks",
+        "Turn dropout off",
+    )
+    # The model and the loss.
+    READS_PADDING = (
+        "The head or the loss reads padded positions",
+        "Mask them, if that is unintended",
+    )
+    DETACHED = (
+        "The loss uses the backbone's output without its gradient, so that use can't be watched",
+        "Freeze the backbone with requires_grad_(False) in place of detaching its output",
+    )
+    DEPENDS_ON_BATCH = "A row's output depends on other rows or on padding", _NOTHING
+    KEEPS_STATE = "The backbone keeps something from one batch for the next", _NOTHING
+    LAYOUT_UNSUPPORTED = "The model's code doesn't allow this layout", _NOTHING
+    DIFFERS = "The output differed from the padded one on a real batch", _NOTHING
+    RANDOMNESS = (
+        "Dropout or noise is active, and each row must draw its own",
+        "Set lora_dropout=0, or turn the model's dropout off",
+    )
+    OWN_HEAD = (
+        "The head or its loss is custom code, or has a hook",
+        "Compute the loss in compute_loss, or use the model's own",
+    )
+    LOGITS_READ = "Your code reads the logits", "Read them only in evaluation"
+
+    def explain(self, detail: str = "") -> str:
+        happened, remedy = self.value
+        return f"{happened} ({detail}). {remedy}." if detail else f"{happened}. {remedy}."
+
+
+class Unsupported(Exception):
+    """A call can't run in the way that was tried."""
+
+    def __init__(self, reason: Reason, detail: str = "") -> None:
+        super().__init__(reason.explain(detail))
+        self.reason = reason
+        self.detail = detail
+
+
+def on_all_ranks(ranks: Ranks, attempt: Callable[[], T]) -> T:
+    """The result of `attempt`. If it fails on any rank, all raise one and the same `Unsupported`.
+
+    Running out of memory says nothing about the model, so that error passes through.
+    """
+    failure = None
+    try:
+        result = attempt()
+    except Unsupported as error:
+        failure = error.reason.name, error.detail
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        message = str(error).strip().partition("\n")[0][:100].rstrip(".")
+        failure = Reason.LAYOUT_UNSUPPORTED.name, f"{type(error).__name__}: {message}"
+    if ranks.any(failure is not None):
+        name, detail = next(filter(None, ranks.gather(failure)))
+        raise Unsupported(Reason[name], detail)
+    return result

@@ -1,0 +1,122 @@
+"""Placeholders for the positions that weren't computed, and the watch for a gradient at them."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .host import upload
+from .token_map import TokenMap
+
+READS_PLACEHOLDERS = (
+    "The loss reads the model's output at padded positions, which were skipped, and this step "
+    "can't be run again. No weight has taken this gradient. Mask those positions in the loss, or "
+    'set skip_padding="off" and resume (in a plain loop, leave out skip_padding).'
+)
+# Larger than most hidden states, so that a maximum picks them, yet harmless to an exponential.
+_SCALE = 3.0
+
+
+@dataclass
+class Sightings:
+    """What the backward passes of a step showed, by the names of the backbones."""
+
+    read_padding: set[str] = field(default_factory=set)
+    read_placeholders: bool = False  # so the step's gradient is wrong
+    observed: set[str] = field(default_factory=set)  # ran padded, and got a gradient
+    detached: set[str] = field(default_factory=set)  # ran padded, and got none
+
+
+class Watch:
+    """Gradients are looked at on the device, and the host asks for the result once in a step."""
+
+    def __init__(self) -> None:
+        self.raises = False  # from the backward pass, where a step can't be run again
+        # Two passes with equal placeholders would have no gradient between them.
+        self._generator = torch.Generator().manual_seed(0)
+        self._flags: list[tuple[str, bool, Tensor]] = []
+        self._observed: list[str] = []
+        self._reached: set[int] = set()
+
+    @property
+    def has_seen_backward(self) -> bool:
+        return bool(self._reached)
+
+    def placeholders(self, like: Tensor, count: int) -> Tensor:
+        """`count` new rows of the shape of those in `like`."""
+        shape = count, *like.shape[1:]
+        values = _SCALE * torch.randn(shape, generator=self._generator, device="cpu")
+        return upload(values.numpy(), like.device).to(like.dtype)
+
+    def unpack(self, backbone: str, packed: Tensor, token_map: TokenMap) -> Tensor:
+        """(tokens, ...) to (rows, width, ...), with watched placeholders where no token is."""
+        slot, skipped = token_map.slot, token_map.skipped
+        if skipped.any():
+            # Several rows, since a device adds up the gradients of one row in turn.
+            count = int(np.clip(2**16 // packed[0].numel(), 1, 61))
+            spare = len(packed) + np.arange(slot.size).reshape(slot.shape) % count
+            slot = np.where(skipped, spare, slot)
+            packed = torch.cat([packed, needing_gradient(self.placeholders(packed, count), packed)])
+        index = upload(slot.ravel().astype(np.int64), packed.device)
+        padded = packed.index_select(0, index).unflatten(0, slot.shape)
+        self.add(backbone, padded, skipped)
+        return padded
+
+    def add(
+        self, backbone: str, padded: Tensor, skipped: np.ndarray, has_placeholders: bool = True
+    ) -> None:
+        if padded.requires_grad and skipped.any():
+            padded.register_hook(partial(self._look, backbone, skipped, has_placeholders))
+
+    def observe(self, backbone: str, outputs: list[Tensor], padding: np.ndarray) -> None:
+        """Watch the outputs of a padded pass, as if they had placeholders at `padding`."""
+        self._observed.append(backbone)
+        for output in outputs:
+            output.register_hook(partial(self._reach, len(self._observed) - 1))
+            if output.shape[:2] == padding.shape or len(output) == padding.size:
+                self.add(backbone, output, padding, has_placeholders=False)
+
+    def collect(self) -> Sightings:
+        """What was seen since the last call. It waits for the device at most once."""
+        seen = Sightings()
+        for number, backbone in enumerate(self._observed):
+            (seen.observed if number in self._reached else seen.detached).add(backbone)
+        if self._flags:
+            device = self._flags[0][2].device
+            values = torch.stack([flag.to(device) for *_, flag in self._flags]).tolist()
+            for (backbone, has_placeholders, _), is_read in zip(self._flags, values, strict=True):
+                if is_read:
+                    seen.read_padding.add(backbone)
+                    seen.read_placeholders |= has_placeholders
+        self.clear()
+        return seen
+
+    def clear(self) -> None:
+        self._flags, self._observed, self._reached = [], [], set()
+
+    def _reach(self, number: int, _: Tensor) -> None:
+        self._reached.add(number)
+
+    def _look(
+        self, backbone: str, skipped: np.ndarray, has_placeholders: bool, gradient: Tensor | None
+    ) -> None:
+        if gradient is None:
+            return
+        values = gradient.detach().reshape(skipped.size, -1)
+        # An overflow under float16 leaves NaN, which is neither above nor below zero.
+        is_reached = (values.amax(dim=1) > 0) | (values.amin(dim=1) < 0)
+        flag = (is_reached & upload(skipped.ravel(), gradient.device)).any()
+        if not (self.raises and has_placeholders):
+            self._flags.append((backbone, has_placeholders, flag))
+        elif flag:
+            raise RuntimeError(READS_PLACEHOLDERS)
+
+
+def needing_gradient(tensor: Tensor, *others: Tensor) -> Tensor:
+    """A frozen backbone's output has no gradient to watch, unless it is made to need one."""
+    has_one = any(one.requires_grad for one in (tensor, *others))
+    if has_one or not torch.is_grad_enabled() or not tensor.is_floating_point():
+        return tensor
+    return tensor + tensor.new_zeros(()).requires_grad_()

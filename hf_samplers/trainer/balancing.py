@@ -1,0 +1,62 @@
+"""By which cost the default balances a step's rows over the ranks, if at all."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from transformers import Trainer
+
+from ..base.rng import fork_rng
+from ..base.snapshot import restoring
+from ..batch import tensor_in
+from ..data.loader import StepLoader
+from ..data.tables import TableLoader, dry_run_batch
+from ..padding.costs import LEAST_SAVING
+from ..padding.introspection import backbones_of, foreign_hook, is_causal
+from ..padding.token_map import map_tokens
+from .fields import option
+from .skipping import why_padded
+
+_SAMPLED_STEPS = 8
+
+
+def balance_cost(trainer: Trainer, loader: StepLoader[Any]) -> str | None:
+    """Call it on every rank. None keeps the stock batches, whose rows share more as they are."""
+    if loader.world.size == 1 or not isinstance(loader, TableLoader) or not loader.has_lengths:
+        return None
+    backbones = backbones_of(trainer.model)
+    is_hooked = any(foreign_hook(list(backbone.modules())[1:]) for backbone in backbones)
+    if any(loader.world.gather(bool(why_padded(trainer) or is_hooked))):
+        return "padded"
+    if not option(trainer.args, "share_prefixes") or not any(map(is_causal, backbones)):
+        return "sum"
+    distinct, real = _slowest_ranks_tokens(loader, None)
+    if distinct >= (1 - LEAST_SAVING) * real:
+        return "sum"
+    return "sum" if _slowest_ranks_tokens(loader, "sum")[0] < distinct else None
+
+
+def _slowest_ranks_tokens(loader: TableLoader, by: str | None) -> np.ndarray:
+    """The distinct and the real tokens that a few steps from all over the epoch wait for."""
+    other = loader.detached()
+    other.balance(by)
+    plan, settings, world = other.position.plan, other.settings, other.world
+    size, dataset = settings.batches_per_step, other.dataset
+    steps = np.unique(np.linspace(0, max(0, len(plan) // size - 1), _SAMPLED_STEPS).astype(int))
+    tokens = np.zeros((len(steps), 2))
+    for number, step in enumerate(steps):
+        for index in range(step * size + world.rank, min((step + 1) * size, len(plan)), world.size):
+            # A broken collator fails on the first real batch, with the error that Trainer gives.
+            with suppress(Exception), fork_rng(0), restoring(dataset):
+                rows = plan.batch(index).tolist()
+                tokens[number] += _count_tokens(dry_run_batch(dataset, rows, other.collate_fn))
+    return world.gather_numbers(*tokens.ravel()).max(axis=0).reshape(-1, 2).sum(axis=0)
+
+
+def _count_tokens(inputs: Any) -> tuple[int, int]:
+    ids, mask = tensor_in(inputs, "input_ids"), tensor_in(inputs, "attention_mask")
+    if ids is None or mask is None or mask.ndim != 2 or "pixel_values" in inputs:
+        return 0, 0
+    real = mask.cpu().numpy() != 0
+    columns = np.broadcast_to(np.arange(real.shape[1]), real.shape)
+    return map_tokens(real, inputs=[ids.cpu().numpy(), columns])[0].tokens, int(real.sum())

@@ -1,0 +1,186 @@
+"""The trainers compute each distinct token once, and end with the stock trainers' weights."""
+
+import pickle
+from functools import partial
+
+import numpy as np
+import pytest
+import transformers as tf
+from datasets import Dataset
+
+from hf_samplers import SortishTrainer
+
+from .. import models as m
+from ..padding import cases as c
+from ..ranks import on_ranks
+from . import pairs as p
+
+trl = pytest.importorskip("trl")
+from hf_samplers import trl as ours  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+PROMPTS = m.tokens([60] * 24, seed=5)
+
+
+def instructed(prompt_of=lambda row: PROMPTS[0]):
+    rows = [prompt_of(row) + ids for row, ids in enumerate(p.IDS)]
+    return [{"input_ids": ids, "labels": [-100] * (len(ids) - 2) + ids[-2:]} for ids in rows]
+
+
+def test_a_system_prompt_runs_once_and_the_head_on_the_labels():
+    options = {"data": instructed(), "train_sampling_strategy": "sequential", "logging_steps": 1}
+    stock, run = (p.run(p.build(kind, **options)) for kind in (tf.Trainer, SortishTrainer))
+    p.assert_same(run, stock)
+    batches = [m.collate(options["data"][start : start + 8]) for start in range(8, 40, 8)]
+    assert run.positions[1:].tolist() == list(map(c.distinct_tokens, batches))
+    log, real = run.trainer.state.log_history[1], batches[0]["attention_mask"].sum().item()
+    assert (log["useful_share"], log["shared_token_share"]) == pytest.approx(
+        (1, 1 - run.positions[1] / real)
+    )
+    assert (
+        p.run(p.build(SortishTrainer, **options), lambda model: model.lm_head).positions == 17
+    ).all()
+    assert p.run(p.build(SortishTrainer, share_prefixes=False, **options)).positions[1] == real
+
+
+def test_a_run_that_shares_resumes_bit_for_bit(tmp_path):
+    options = {"data": instructed(), "save_strategy": "steps", "save_steps": 2, "folder": tmp_path}
+    whole = p.run(p.build(SortishTrainer, **options))
+    rest = p.run(p.build(SortishTrainer, **options), resume=str(tmp_path / "checkpoint-2"))
+    assert (rest.update == whole.update).all() and (rest.positions == whole.positions[2:]).all()
+
+
+def _on_two_ranks(prompts, options):
+    data = Dataset.from_list(instructed(lambda row: PROMPTS[row // 8 % prompts] * 2))
+    options = {"data": data, "train_sampling_strategy": "sequential", **options}
+    stock, run = (p.run(p.build(kind, **options)) for kind in (tf.Trainer, SortishTrainer))
+    p.assert_same(run, stock)
+    return run.positions[1:]
+
+
+@pytest.mark.parametrize("prompts", [1, 24])
+def test_balancing_the_ranks_never_loses_more_sharing_than_it_gains(prompts):
+    default, kept = (
+        np.max(on_ranks(2, _on_two_ranks, prompts, options), axis=0).sum()
+        for options in ({}, {"batching_strategy": "random"})
+    )
+    assert default < kept if prompts == 1 else default == kept
+
+
+def texts(seed, times=1):
+    return [
+        "".join(f" w{t}" for t in row * times)
+        for row in m.tokens(m.uneven(24, high=20, seed=seed), seed)
+    ]
+
+
+def reward(completions, **_):
+    return [float(sum(map(ord, text)) % 7) for text in completions]
+
+
+def inputs_for(name):
+    """A TRL trainer's data, other arguments and options, and the most of the stock positions."""
+    pairs = {"prompt": texts(0, 5), "chosen": texts(1), "rejected": texts(2)}
+    other = partial(m.llama, initializer_range=0.1)
+    if name == "SFT":
+        return {"prompt": [texts(0, 5)[0]] * 24, "completion": texts(1)}, {}, {}, 0.45
+    if name == "DPO":
+        return pairs, {"ref_model": other()}, {}, 0.5
+    if name == "Reward":
+        return pairs, {"model": m.llama(tf.LlamaForSequenceClassification, num_labels=1)}, {}, 0.5
+    if name == "KTO":
+        data = {"prompt": texts(0, 5), "completion": texts(1), "label": [True, False] * 12}
+        return data, {"ref_model": other()}, {}, 0.75
+    if name in ("GRPO", "RLOO"):
+        options = {"num_generations": 4, "max_completion_length": 4, "beta": 0.1}
+        return {"prompt": texts(0, 5)}, {"reward_funcs": reward}, options, 0.4
+    if name == "GKD":
+        turns = zip(texts(0, 5), texts(1), strict=True)
+        chats = [
+            [{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in turns
+        ]
+        return {"messages": chats}, {"teacher_model": other()}, {"max_new_tokens": 4}, 0.75
+    return pairs, {}, {"max_length": 200}, 0.5
+
+
+def stock_classes(name):
+    from trl.experimental import cpo, gkd, orpo
+
+    home = {"GKD": gkd, "ORPO": orpo, "CPO": cpo}.get(name, trl)
+    return getattr(home, f"{name}Trainer"), getattr(home, f"{name}Config")
+
+
+def trl_trainer(kind, config, name, folder, **more):
+    data, others, options, _ = inputs_for(name)
+    tokenizer = m.tokenizer()
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn['content'] }} w3{% endfor %}"
+    # GRPO and RLOO load their reference model from where the policy came from.
+    m.llama().save_pretrained(folder / "model")
+    model = tf.AutoModelForCausalLM.from_pretrained(folder / "model")
+    args = m.arguments(folder, config, **p.SGD | {"bf16": False} | options | more)
+    return kind(
+        **{"model": model, **others},
+        args=args,
+        train_dataset=Dataset.from_dict(data),
+        processing_class=tokenizer,
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["SFT", "DPO", "Reward", "KTO", "GRPO", "RLOO", "GKD", "ORPO", "CPO"]
+)
+def test_trls_trainers_and_their_second_models(name, tmp_path):
+    (kind, config), runs, seconds = stock_classes(name), [], []
+    for own in (kind, getattr(ours, f"{name}Trainer", None) or p.with_mixin(kind)):
+        trainer = trl_trainer(
+            own, config, name, tmp_path, gradient_accumulation_steps=2, max_steps=7
+        )
+        if second := getattr(trainer, "ref_model", None) or getattr(trainer, "teacher_model", None):
+            seconds.append(p.BySteps(m.first_linear(second), in_any_pass=True))
+            trainer.add_callback(seconds[-1])
+        runs.append(p.run(trainer))
+    p.assert_same(runs[1], runs[0])
+    most = inputs_for(name)[-1]
+    assert np.median(runs[1].positions / runs[0].positions) < most
+    assert len(seconds) == 2 * (name in ("DPO", "KTO", "GRPO", "RLOO", "GKD"))
+    if seconds:  # its count includes the checks
+        assert min(np.divide(seconds[1].steps, seconds[0].steps)) < most
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO", "KTO", "Reward", "RLOO"])
+def test_the_configs_parse_pickle_and_keep_trls_defaults(name, tmp_path):
+    kind, stock = getattr(ours, f"{name}Config"), stock_classes(name)[1]
+    flags = [
+        "--output_dir",
+        str(tmp_path),
+        "--use_cpu",
+        "--bf16",
+        "false",
+        "--share_prefixes",
+        "false",
+    ]
+    (config,) = trl.TrlParser(kind).parse_args_and_config(flags)
+    config = pickle.loads(pickle.dumps(config))
+    assert (type(config), config.share_prefixes) == (kind, False)
+    assert config.learning_rate == stock.learning_rate
+    trainer = getattr(ours, f"{name}Trainer")
+    assert pickle.loads(pickle.dumps(trainer)) is trainer
+
+
+@pytest.mark.parametrize(
+    ("loss", "splits"), [("aot", False), ("aot_unpaired", False), ("sigmoid", True)]
+)
+def test_dpo_is_judged_though_the_policy_equals_its_reference(loss, splits, tmp_path):
+    options = {
+        "loss_type": [loss],
+        "max_tokens_per_batch": 600,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 1,
+    }
+    trainer = trl_trainer(ours.DPOTrainer, ours.DPOConfig, "DPO", tmp_path, **options)
+    trainer.ref_model.load_state_dict(trainer.model.state_dict())
+    if splits:
+        assert trainer.train().training_loss == pytest.approx(np.log(2))
+    else:
+        with pytest.raises(ValueError, match="doesn't split"):
+            trainer.train()
