@@ -21,8 +21,10 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 # Installs nothing, so it runs where there is no network. LENGTHS is a CSV file of lengths.
+benchmark-gpu: export PYTHONPATH = .
+benchmark-gpu: ANY_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 benchmark-gpu:
-	PYTHONPATH=. $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py $(LENGTHS)
+	$(ANY_PYTHON) -m pytest -m cuda; tests=$$?; $(ANY_PYTHON) benchmarks/gpu.py $(LENGTHS) && exit $$tests
 
 # Runs the notebooks again and keeps their outputs, without progress bars and warnings' paths.
 notebooks: export HF_HUB_DISABLE_PROGRESS_BARS = 1

@@ -1,10 +1,12 @@
-"""Six ways to train on uneven rows, on one GPU. It needs no network.
+"""Ways to train on uneven rows, on one GPU. It needs no network.
 
     make benchmark-gpu LENGTHS=medquad.csv.gz
 
 A BERT-base and a Llama of 1.2 billion weights are built from configs, and train in bfloat16 on
-random tokens with the file's lengths. Without a file the lengths are log-normal. `--small` runs
-tiny models, which a CPU can.
+random tokens with the file's lengths. Without a file the lengths are log-normal. The Llama runs
+again on rows that start with one prompt. `--small` runs tiny models, which a CPU can.
+
+Compiling takes most of the time, so the compiled methods get four layers and their own stock run.
 """
 
 import argparse
@@ -39,30 +41,41 @@ LLAMA = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
-STOCK = ("Trainer", "group_by_length", "DataCollatorWithFlattening")
-SAME_STEPS = ("Trainer", "DataCollatorWithFlattening", "default")
+STOCK = (
+    "Trainer",
+    "Trainer, compiled",
+    "group_by_length",
+    "DataCollatorWithFlattening",
+    "no padding",
+)
+SAME_STEPS = ("DataCollatorWithFlattening", "default", "default, compiled", "default, not sharing")
 
 
 def build(name: str, small: bool, attention: str) -> tuple[torch.nn.Module, int, int]:
     """The model, the length that rows are cut to, and the rows in a batch."""
     torch.manual_seed(0)
-    sizes = {**SMALL, "vocab_size": 64} if small else {"llama": LLAMA, "bert": {}}[name]
-    if name == "llama":
+    is_llama = name != "bert"
+    sizes = LLAMA | ({"num_hidden_layers": 4} if name == "compiled" else {}) if is_llama else {}
+    sizes = {**SMALL, "vocab_size": 64} if small else sizes
+    if is_llama:
         config, kind = tf.LlamaConfig(**sizes), tf.AutoModelForCausalLM
     else:
         no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
         config, kind = tf.BertConfig(**sizes, **no_dropout), tf.AutoModelForTokenClassification
-    longest, rows = (96, 4) if small else (2048, 8) if name == "llama" else (512, 32)
+    longest, rows = (96, 4) if small else (1024, 8) if is_llama else (512, 32)
     return kind.from_config(config, attn_implementation=attention), longest, rows
 
 
-def make_rows(lengths: np.ndarray, config: tf.PreTrainedConfig) -> Dataset:
+def make_rows(lengths: np.ndarray, config: tf.PreTrainedConfig, prompt: int = 0) -> Dataset:
     ids = np.split(
         np.random.RandomState(0).randint(1, config.vocab_size, lengths.sum()), lengths.cumsum()[:-1]
     )
     is_lm = config.model_type == "llama"
     # The flattening collator masks each row's first label, so every method leaves it out.
     labels = [np.concatenate([[-100], row[1:] if is_lm else row[1:] % 2]) for row in ids]
+    start = np.arange(prompt) % (config.vocab_size - 1) + 1
+    ids = [np.concatenate([start, row]) for row in ids]
+    labels = [np.concatenate([np.full(prompt, -100), row]) for row in labels]
     return Dataset.from_dict({"input_ids": ids, "labels": labels})
 
 
@@ -122,25 +135,41 @@ def train(method: str, options: dict, model: torch.nn.Module, data: Dataset, row
     )
 
 
-def measure(name: str, lengths: np.ndarray, options: argparse.Namespace) -> list[list]:
-    model, longest, rows = build(name, options.small, options.attention)
-    lengths = np.clip(lengths[: rows * options.steps], 2, longest).astype(int)
-    data, start = (
-        make_rows(lengths, model.config),
-        parameters_to_vector(model.parameters()).detach(),
-    )
-    budget = {"max_tokens_per_batch": max(longest, round(rows * lengths.mean()))}
-    compiled = {"torch_compile_backend": "eager" if options.small else "inductor"}
-    methods = {
+def methods_for(name: str, budget: int, small: bool) -> dict[str, dict]:
+    """The training arguments of each method. The first is the one that others are compared with."""
+    compiled = {"torch_compile_backend": "eager" if small else "inductor"}
+    if name == "prompt":
+        return {"Trainer": {}, "default, not sharing": {"share_prefixes": False}, "default": {}}
+    if name == "compiled":
+        shapes = {"max_tokens_per_batch": budget, "max_shapes": 2 if small else 3}
+        return {
+            "Trainer, compiled": compiled,
+            "default": {},
+            "default, compiled": compiled,
+            "max_shapes, compiled": shapes | compiled,
+        }
+    return {
         "Trainer": {},
         "group_by_length": {"train_sampling_strategy": "group_by_length"},
         "DataCollatorWithFlattening": {},
         "default": {},
-        "token_budget": budget,
-        "max_shapes, compiled": {**budget, "max_shapes": 2 if options.small else 8, **compiled},
+        "token_budget": {"max_tokens_per_batch": budget},
+        "no padding": {},  # as many tokens in rows of the mean length: the limit
     }
+
+
+def measure(name: str, lengths: np.ndarray, options: argparse.Namespace) -> list[list]:
+    model, longest, rows = build(name, options.small, options.attention)
+    prompt = longest // 2 if name == "prompt" else 0
+    lengths = np.clip(lengths[: rows * options.steps], 2, longest - prompt).astype(int)
+    uneven = make_rows(lengths, model.config, prompt)
+    even = make_rows(np.full_like(lengths, lengths.mean()), model.config)
+    start = parameters_to_vector(model.parameters()).detach()
+    methods = methods_for(name, max(longest, round(rows * lengths.mean())), options.small)
     lines, stock = [], None
     for method, own in methods.items():
+        data = even if method == "no padding" else uneven
+        torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
         try:
@@ -148,22 +177,22 @@ def measure(name: str, lengths: np.ndarray, options: argparse.Namespace) -> list
         except RuntimeError as error:  # such as running out of memory; the others still count
             lines.append([name, method, f"failed: {str(error).splitlines()[0][:60]}", "", "", ""])
             continue
-        stock = weights if method == "Trainer" else stock
-        difference = "other steps"
+        stock = weights if method.startswith("Trainer") else stock
+        difference = "" if method.startswith("Trainer") else "other steps"
         if method in SAME_STEPS and stock is not None:
             difference = f"{(weights - stock).norm() / (stock - start).norm():.0e}"
         memory = "–" if peak is None else f"{peak:,.0f}"
-        lines.append(
-            [name, method, f"{lengths.sum() / seconds:,.0f}", f"{whole:.1f}", memory, difference]
-        )
+        speed = sum(map(len, data["input_ids"])) / seconds
+        lines.append([name, method, f"{speed:,.0f}", f"{whole:.1f}", memory, difference])
     return lines
 
 
 def main(argv: list[str] | None = None) -> list[list]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", help="a CSV file of lengths")
-    parser.add_argument("--models", nargs="+", choices=["bert", "llama"], default=["bert", "llama"])
-    parser.add_argument("--steps", type=int, default=30, help="in an epoch")
+    names = ["bert", "llama", "prompt", "compiled"]
+    parser.add_argument("--models", nargs="+", choices=names, default=names)
+    parser.add_argument("--steps", type=int, default=16, help="in an epoch")
     parser.add_argument("--attention", default="sdpa", help="or flash_attention_2")
     parser.add_argument("--small", action="store_true")
     options = parser.parse_args(argv)

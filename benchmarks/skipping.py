@@ -1,148 +1,238 @@
-"""Training time with and without the padding, and the difference of the weights.
+"""The plain swap beside the stock trainer: time, memory, work and the weights.
 
-    python benchmarks/skipping.py llama medquad.jsonl.gz
-    python benchmarks/skipping.py minilm banking77.jsonl.gz
+    python benchmarks/skipping.py TEXT_FOLDER [job ...] [--steps 20] [--floor] [--work] [--compile]
 
-`llama` trains two layers of width 64 on 480 rows of up to 1,024 tokens, 16 a batch. `minilm`
-fine-tunes all-MiniLM-L6-v2 on 1,280 rows, 32 a batch. Both run in float32 without dropout, and our
-time includes the trial. The floor is the stock Trainer on as many real tokens with no padding,
-in rows that all have the mean length.
+The folder holds medquad.jsonl.gz and banking77.jsonl.gz, and `jobs.py` has the jobs. Each trainer
+runs in a process of its own, on one thread. They take their steps in turn, so that a slow spell
+hits all alike. Time is processor time, and memory is the peak above the process's at the start.
+
+`--floor` adds both trainers on as many distinct tokens and labels in rows without padding.
+`--work` counts the multiply-adds of the linear layers in place of time, and compares them with what
+the distinct tokens and the labels need. `--compile` adds both trainers under Inductor.
 """
 
 import argparse
-import copy
+import logging
+import multiprocessing
+import resource
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from dataclasses import replace
 
+import jobs
+import numpy as np
+import psutil
 import torch
-from datasets import Dataset, load_dataset
+import transformers as tf
+from datasets import Dataset
 from tables import print_table, processor
 from torch.nn.utils import parameters_to_vector
-from training import collate, small_llama, tokenised
-from transformers import (
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    DataCollatorWithPadding,
-    PrinterCallback,
-    Trainer,
-    TrainerCallback,
-    TrainingArguments,
-)
+from torch.utils.flop_counter import FlopCounterMode
 
-from hf_samplers import SortishTrainer
+from hf_samplers import SortishTrainerMixin
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+FORK = multiprocessing.get_context("fork")
 
 
-def llama(path: str) -> tuple:
-    return small_llama(), tokenised(path, 480)[0], collate, 16
-
-
-def minilm(path: str) -> tuple:
-    data = load_dataset("json", data_files=path, split="train").class_encode_column("label")
-    model = AutoModelForSequenceClassification.from_pretrained(
-        MINILM,
-        num_labels=data.features["label"].num_classes,
-        hidden_dropout_prob=0.0,
-        attention_probs_dropout_prob=0.0,
+def distinct_tokens(rows: list[list]) -> int:
+    """Each row costs what it doesn't have in common with the one before it in sorted order."""
+    rows = sorted(rows)
+    common = (
+        next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))
+        for one, other in zip(rows, rows[1:], strict=False)
     )
-    tokenizer = AutoTokenizer.from_pretrained(MINILM)
-    data = data.shuffle(seed=0).take(1280).map(lambda rows: tokenizer(rows["text"]), batched=True)
-    data = data.select_columns(["input_ids", "attention_mask", "label"])
-    return model, data, DataCollatorWithPadding(tokenizer), 32
+    return sum(map(len, rows)) - sum(common)
 
 
-def evened(data: Dataset) -> tuple[Dataset, float]:
-    """The tokens cut into rows of the mean length, and the share of them that this keeps."""
-    columns = data.to_dict()
-    total = sum(map(len, columns["input_ids"]))
-    size = total // len(data)
-    for name in columns.keys() & {"input_ids", "attention_mask"}:
-        line = [token for row in columns[name] for token in row]
-        columns[name] = [line[row * size : (row + 1) * size] for row in range(len(data))]
-    return Dataset.from_dict(columns), size * len(data) / total
+def without_padding(job: jobs.Job) -> jobs.Job:
+    """Rows of one length that share nothing, with the job's distinct tokens and labels a batch."""
+    columns, size = job.data.to_dict(), job.batch_size
+    ids = columns["input_ids"]
+    count = distinct_tokens if job.model.can_generate() else lambda rows: sum(map(len, rows))
+    width = round(sum(count(ids[at : at + size]) for at in range(0, len(ids), size)) / len(ids))
+    even = {"input_ids": np.random.RandomState(0).randint(2, 1000, (len(ids), width))}
+    if "labels" in columns:
+        labelled = round(sum(np.not_equal(row, -100).sum() for row in columns["labels"]) / len(ids))
+        even["labels"] = np.where(np.arange(width) >= width - labelled, even["input_ids"], -100)
+    elif "label" in columns:
+        even["label"] = columns["label"]
+    return replace(job, data=Dataset.from_dict(even))
 
 
-class Turns(TrainerCallback):
-    """Times one of several runs that take their steps in turn, so a slow spell hits all alike."""
+class Turns(tf.TrainerCallback):
+    """Notes a clock at the end of each step, and then lets the other trainers take theirs."""
 
-    def __init__(self, lock: threading.Lock, barrier: threading.Barrier):
-        self.lock, self.barrier, self.seconds = lock, barrier, 0.0
-        self.clock = time.perf_counter if torch.cuda.is_available() else time.process_time
-
-    def start(self) -> None:
-        self.lock.acquire()
-        self.seconds -= self.clock()
-
-    def stop(self) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.seconds += self.clock()
-        self.lock.release()
+    def __init__(self, lock, barrier, clock):
+        self.lock, self.barrier, self.clock, self.marks = lock, barrier, clock, []
 
     def on_step_end(self, *_, **__) -> None:
-        self.stop()
-        try:
-            self.barrier.wait()
-        finally:
-            self.start()
-
-    def run(self, trainer: Trainer) -> tuple:
-        trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(self)
-        self.start()
-        try:
-            trainer.train()
-        except Exception:
-            self.barrier.abort()
-            raise
-        finally:
-            self.stop()
-        return self.seconds, parameters_to_vector(trainer.model.parameters()).detach().cpu()
+        self.marks.append(self.clock())
+        self.lock.release()
+        self.barrier.wait()
+        self.lock.acquire()
 
 
-def train(cases: list[tuple], model, collator, batch_size: int) -> list[tuple]:
-    """The seconds and the final weights for each pair of a trainer's class and its data."""
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(cases)) as pool:
-        args = TrainingArguments(
-            folder,
-            per_device_train_batch_size=batch_size,
-            num_train_epochs=1,
-            save_strategy="no",
-            disable_tqdm=True,
-            dataloader_pin_memory=torch.cuda.is_available(),
+class Work(FlopCounterMode):
+    """Multiply-adds outside generation: those that ran, and those that were needed."""
+
+    def __init__(self, trainer: tf.Trainer):
+        super().__init__(display=False)
+        self.needed = self.generating = 0
+        for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)]):
+            model.register_forward_pre_hook(self.note_need, with_kwargs=True)
+            model.__class__ = self.leaving_out_generation(type(model))
+
+    def ran(self) -> float:
+        counts = self.get_flop_counts().get("Global", {})
+        return (
+            sum(
+                counts.get(op, 0)
+                for op in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
+            )
+            / 2
         )
-        trainers = [kind(copy.deepcopy(model), args, collator, data) for kind, data in cases]
-        lock, barrier = threading.Lock(), threading.Barrier(len(cases))
-        return list(pool.map(lambda trainer: Turns(lock, barrier).run(trainer), trainers))
+
+    def leaving_out_generation(self, kind: type) -> type:
+        def generate(model, *args, **kwargs):
+            before = self.ran()
+            output = kind.generate(model, *args, **kwargs)
+            self.generating += self.ran() - before
+            return output
+
+        return type(kind.__name__, (kind,), {"generate": generate, "__module__": kind.__module__})
+
+    def note_need(self, model, _, inputs: dict) -> None:
+        if inputs.get("labels") is None:
+            return
+        pairs = zip(inputs["input_ids"].tolist(), inputs["attention_mask"].tolist(), strict=True)
+        rows = [[(n, token) for n, token in enumerate(ids) if mask[n]] for ids, mask in pairs]
+        layers = sum(
+            one.weight.numel() for one in model.model.modules() if type(one) is torch.nn.Linear
+        )
+        head = model.lm_head.weight.numel() * int((inputs["labels"][:, 1:] != -100).sum())
+        # The backward pass is two more, and TRL's fused head computes its logits there again.
+        passes, again = (3, "fused_lm_head" in inputs) if torch.is_grad_enabled() else (1, 0)
+        self.needed += passes * layers * distinct_tokens(rows) + (passes + again) * head
+
+
+def build(job: jobs.Job, is_ours: bool, steps: int, folder: str, **options) -> tf.Trainer:
+    kind, config = tf.Trainer, tf.TrainingArguments
+    if job.trl:
+        import trl
+
+        kind, config = getattr(trl, f"{job.trl}Trainer"), getattr(trl, f"{job.trl}Config")
+        options |= {"bf16": False, "gradient_checkpointing": False}
+    kind = type("Ours", (SortishTrainerMixin, kind), {}) if is_ours else kind
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
+    args = config(
+        folder,
+        per_device_train_batch_size=job.batch_size,
+        max_steps=steps,
+        use_cpu=True,
+        **quiet,
+        **options,
+        **job.options,
+    )
+    trainer = kind(job.model, args=args, train_dataset=job.data, **job.keywords())
+    trainer.remove_callback(tf.PrinterCallback)
+    return trainer
+
+
+def train(case: tuple, options: argparse.Namespace, lock, barrier, pipe) -> None:
+    job, is_ours, more = case
+    with lock, tempfile.TemporaryDirectory() as folder:
+        try:
+            for weight in job.model.parameters():
+                weight.data = weight.data.clone()  # so that it counts before the start
+            trainer, resident = (
+                build(job, is_ours, options.steps, folder, **more),
+                psutil.Process().memory_info().rss,
+            )
+            work = Work(trainer) if options.work else None
+            turns = Turns(lock, barrier, time.process_time)
+            if work:
+                turns.clock = lambda: (work.ran() - work.generating, work.needed)
+                work.__enter__()
+            trainer.add_callback(turns)
+            start = turns.clock()
+            trainer.train()
+        except BaseException:
+            barrier.abort()
+            raise
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident
+    weights = parameters_to_vector(trainer.model.parameters()).detach().numpy()
+    pipe.send((np.diff([start, *turns.marks], axis=0), peak / 2**20, weights))
+
+
+def in_turns(cases: list[tuple], options: argparse.Namespace) -> list[tuple]:
+    """For each case: the clock's reading for each step, the peak memory in MiB, and the weights."""
+    lock, barrier, pipes = FORK.Lock(), FORK.Barrier(len(cases)), []
+    for case in cases:
+        ours, theirs = FORK.Pipe()
+        FORK.Process(target=train, args=(case, options, lock, barrier, theirs)).start()
+        theirs.close()
+        pipes.append(ours)
+    return [pipe.recv() for pipe in pipes]
+
+
+def ratio(one: np.ndarray, other: np.ndarray) -> str:
+    return f"{np.median(one / other):.2f}×"
+
+
+def measure(name: str, options: argparse.Namespace) -> dict:
+    torch.manual_seed(0)
+    job = (jobs.SMALL | jobs.PRETRAINED)[name](options.folder, options.steps)
+    cases = [(job, is_ours, {}) for is_ours in (False, True)]
+    if options.compile:
+        cases += [(job, is_ours, {"torch_compile": True}) for is_ours in (False, True)]
+    elif options.floor and not job.trl:
+        cases += [(without_padding(job), is_ours, {}) for is_ours in (False, True)]
+    (stock, stock_peak, expected), (ours, our_peak, found), *others = in_turns(cases, options)
+    if options.work:
+        return {
+            "less work": ratio(stock[:, 0], ours[:, 0]),
+            "ours ÷ needed": ratio(ours[:, 0], stock[:, 1]),
+            "whole run: ours ÷ needed": f"{ours[:, 0].sum() / stock[:, 1].sum():.2f}×",
+        }
+    update = expected - parameters_to_vector(job.model.parameters()).detach().numpy()
+    figures = {
+        "stock step, s": f"{np.median(stock):.2f}",
+        "median step": ratio(stock, ours),
+        "whole run": f"{stock.sum() / ours.sum():.2f}×",
+        "peak MiB, stock → ours": f"{stock_peak:,.0f} → {our_peak:,.0f}",
+        "weights' difference": f"{np.linalg.norm(found - expected) / np.linalg.norm(update):.0e}",
+    }
+    if options.compile:
+        warm = slice(options.steps // 3, None)
+        figures["compiled: ours against stock"] = ratio(others[0][0][warm], others[1][0][warm])
+        figures["ours: compiled against not"] = ratio(ours[warm], others[1][0][warm])
+    elif options.floor:
+        floor = others and np.mean(others[1][0][1:])
+        figures["ours ÷ no padding"] = f"{np.mean(ours[2:]) / floor:.2f}×" if others else ""
+        figures["no padding: ours ÷ stock"] = (
+            f"{others[1][0].sum() / others[0][0].sum():.3f}×" if others else ""
+        )
+    return figures
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["llama", "minilm"])
-    parser.add_argument("data")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("folder")
+    parser.add_argument("jobs", nargs="*", help=", ".join(jobs.SMALL | jobs.PRETRAINED))
+    parser.add_argument("--steps", type=int, default=20)
+    for flag in ("--floor", "--work", "--compile"):
+        parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
-    model, data, *rest = {"llama": llama, "minilm": minilm}[options.model](options.data)
-    even, share = evened(data)
-    cases = [(Trainer, data), (SortishTrainer, data), (Trainer, even), (SortishTrainer, even)]
-    train([(SortishTrainer, data.take(rest[1]))], model, *rest)  # The first run pays for imports.
-    (stock, stock_weights), (ours, our_weights), (floor, _), (equal, _) = train(cases, model, *rest)
-    update = stock_weights - parameters_to_vector(model.parameters()).detach()
-    figures = {
-        "stock s": f"{stock:.1f}",
-        "ours s": f"{ours:.1f}",
-        "speed-up": f"{stock / ours:.2f}×",
-        "ours ÷ floor": f"{ours * share / floor:.2f}",
-        "equal lengths, ours ÷ stock": f"{equal / floor:.3f}",
-        "weights' difference": f"{(our_weights - stock_weights).norm() / update.norm():.0e}",
-    }
-    on_gpu = torch.cuda.is_available()
-    print(torch.cuda.get_device_name() if on_gpu else f"{processor()}; one thread", "\n")
-    print_table(list(figures), [list(figures.values())])
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    results = {name: measure(name, options) for name in options.jobs or jobs.SMALL}
+    print(f"{processor()}; one thread; {options.steps} steps\n")
+    header = ["job", *next(iter(results.values()))]
+    print_table(header, [[name, *figures.values()] for name, figures in results.items()])
 
 
 if __name__ == "__main__":

@@ -10,17 +10,8 @@ from dataclasses import dataclass
 from datasets import load_dataset
 from peft import LoraConfig
 from transformers import HfArgumentParser
-from trl import SFTConfig, SFTTrainer
 
-from hf_samplers import SortishArgumentsMixin, SortishTrainerMixin
-
-
-class MyConfig(SortishArgumentsMixin, SFTConfig):
-    pass
-
-
-class MyTrainer(SortishTrainerMixin, SFTTrainer):
-    pass
+from hf_samplers.trl import SFTConfig, SFTTrainer
 
 
 @dataclass
@@ -29,8 +20,8 @@ class Options:
     model: str = "distilbert/distilgpt2"
 
 
-options, args = HfArgumentParser([Options, MyConfig]).parse_args_into_dataclasses()
-trainer = MyTrainer(
+options, args = HfArgumentParser([Options, SFTConfig]).parse_args_into_dataclasses()
+trainer = SFTTrainer(
     model=options.model,
     args=args,
     train_dataset=load_dataset("json", data_files=options.data, split="train"),

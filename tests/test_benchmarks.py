@@ -4,11 +4,15 @@ import pytest
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_gpu_benchmark_runs_small(monkeypatch):
+@pytest.mark.parametrize(
+    ("models", "count"),
+    [(["bert", "llama", "prompt"], 15), pytest.param(["compiled"], 4, marks=pytest.mark.slow)],
+)
+def test_the_gpu_benchmark_runs_small(models, count, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     import gpu
 
-    lines = gpu.main(["--small", "--steps", "3"])
-    assert len(lines) == 12
+    lines = gpu.main(["--small", "--steps", "3", "--models", *models])
+    assert len(lines) == count
     assert [line for line in lines if "failed" in line[2]] == []
-    assert max(float(line[-1]) for line in lines if line[1] == "default") < 1e-3
+    assert max(float(line[-1]) for line in lines if line[1].startswith("default")) < 1e-3

@@ -1,0 +1,185 @@
+"""The training jobs that `skipping.py` measures. All run in float32 without dropout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+import transformers as tf
+from datasets import Dataset, load_dataset
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from training import collate, small_llama, tokenised
+
+SMOL, MINILM, BERT = (
+    "HuggingFaceTB/SmolLM2-135M",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "google-bert/bert-base-uncased",
+)
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+@dataclass
+class Job:
+    """`trl` names one of TRL's trainers. `keywords` makes the trainer's other arguments."""
+
+    model: torch.nn.Module
+    data: Dataset
+    batch_size: int
+    keywords: Callable[[], dict]
+    trl: str | None = None
+    options: dict = field(default_factory=dict)
+
+
+@cache
+def text(folder: str, name: str) -> Dataset:
+    path = str(Path(folder, f"{name}.jsonl.gz"))
+    return load_dataset("json", data_files=path, split="train").shuffle(seed=0)
+
+
+@cache
+def small_tokenizer(folder: str) -> tf.PreTrainedTokenizerFast:
+    """Words and punctuation marks, which gives about the lengths of a full vocabulary.
+
+    The rare ones share one id.
+    """
+    words = Tokenizer(models.WordLevel(unk_token="RARE"))
+    words.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    corpus = [*text(folder, "medquad")[:2000]["answer"], *text(folder, "banking77")[:5000]["text"]]
+    special = ["<pad>", "<eos>", "RARE"]
+    words.train_from_iterator(
+        corpus,
+        trainers.WordLevelTrainer(vocab_size=1024, special_tokens=special, show_progress=False),
+    )
+    return tf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
+
+
+def language_model(folder: str, pretrained: bool) -> tuple:
+    """The small Llama's head weighs about as much as that of a model of a few billion weights."""
+    if pretrained:
+        tokenizer = tf.AutoTokenizer.from_pretrained(SMOL, pad_token="<|endoftext|>")
+        return tf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), tokenizer
+    tokenizer = small_tokenizer(folder)
+    sizes = {
+        "hidden_size": 128,
+        "intermediate_size": 448,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+    }
+    config = tf.LlamaConfig(
+        vocab_size=1024, num_key_value_heads=2, pad_token_id=0, eos_token_id=1, **sizes
+    )
+    return tf.LlamaForCausalLM(config), tokenizer
+
+
+def medquad(folder: str, tokenizer, rows: int, longest: int) -> tuple[list[str], list[str]]:
+    """The answers, cut to `longest` tokens, serve as prompts, and the questions as completions."""
+    data = text(folder, "medquad")[:rows]
+    answers = tokenizer(data["answer"], truncation=True, max_length=longest)["input_ids"]
+    return tokenizer.batch_decode(answers), [f" {question}" for question in data["question"]]
+
+
+def completions(model, tokenizer, prompts, answers, size, labels_all=False, side="right") -> Job:
+    pairs = zip(tokenizer(prompts)["input_ids"], tokenizer(answers)["input_ids"], strict=True)
+    rows = [
+        {"input_ids": a + b, "labels": (a if labels_all else [-100] * len(a)) + b} for a, b in pairs
+    ]
+    tokenizer.padding_side = side
+    keywords = partial(dict, data_collator=tf.DataCollatorForSeq2Seq(tokenizer))
+    return Job(model, Dataset.from_list(rows), size, keywords)
+
+
+def instruction(folder: str, steps: int, pretrained: bool = False) -> Job:
+    model, tokenizer = language_model(folder, pretrained)
+    size, count = (8, 20) if pretrained else (16, 40)
+    intents = sorted(set(text(folder, "banking77")["label"]))[:count]
+    data = text(folder, "banking77").filter(lambda row: row["label"] in intents)[: size * steps]
+    start = f"Name the customer's intent. It is one of: {', '.join(intents)}.\nCustomer: "
+    prompts = [f"{start}{query}\nIntent:" for query in data["text"]]
+    return completions(model, tokenizer, prompts, [f" {own}" for own in data["label"]], size)
+
+
+def completion(folder: str, steps: int, **how) -> Job:
+    model, tokenizer = language_model(folder, pretrained=False)
+    return completions(model, tokenizer, *medquad(folder, tokenizer, 16 * steps, 400), 16, **how)
+
+
+def sft(folder: str, steps: int) -> Job:
+    model, tokenizer = language_model(folder, pretrained=True)
+    rows = text(folder, "medquad").take(4 * steps)
+    data = Dataset.from_dict({"text": [f"{row['question']}\n{row['answer']}" for row in rows]})
+    return Job(
+        model, data, 4, partial(dict, processing_class=tokenizer), "SFT", {"max_length": 512}
+    )
+
+
+def dpo(folder: str, steps: int, pretrained: bool = False) -> Job:
+    model, tokenizer = language_model(folder, pretrained)
+    size, longest = (2, 256) if pretrained else (8, 400)
+    prompts, questions = medquad(folder, tokenizer, size * steps, longest)
+    pairs = {"prompt": prompts, "chosen": questions, "rejected": questions[1:] + questions[:1]}
+    keywords = partial(
+        dict, processing_class=tokenizer, ref_model=language_model(folder, pretrained)[0]
+    )
+    return Job(model, Dataset.from_dict(pairs), size, keywords, "DPO")
+
+
+def reward(completions: list[str], **_) -> list[float]:
+    return [float(len(set(text))) for text in completions]
+
+
+def grpo(folder: str, steps: int, pretrained: bool = False) -> Job:
+    model, tokenizer = language_model(folder, pretrained)
+    size, longest = (8, 256) if pretrained else (16, 400)
+    data = Dataset.from_dict({"prompt": medquad(folder, tokenizer, size // 8 * steps, longest)[0]})
+    keywords = partial(dict, processing_class=tokenizer, reward_funcs=reward)
+    return Job(
+        model, data, size, keywords, "GRPO", {"num_generations": 8, "max_completion_length": 32}
+    )
+
+
+def classification(folder: str, steps: int) -> Job:
+    data, tokenizer = (
+        text(folder, "banking77").class_encode_column("label"),
+        tf.AutoTokenizer.from_pretrained(MINILM),
+    )
+    model = tf.AutoModelForSequenceClassification.from_pretrained(
+        MINILM, num_labels=77, **NO_DROPOUT
+    )
+    data = data.take(32 * steps).map(lambda rows: tokenizer(rows["text"]), batched=True)
+    data = data.select_columns(["input_ids", "attention_mask", "label"])
+    return Job(model, data, 32, partial(dict, data_collator=tf.DataCollatorWithPadding(tokenizer)))
+
+
+def masked(folder: str, steps: int) -> Job:
+    model, tokenizer = (
+        tf.AutoModelForMaskedLM.from_pretrained(BERT, **NO_DROPOUT),
+        tf.AutoTokenizer.from_pretrained(BERT),
+    )
+    data = Dataset.from_dict(dict(tokenizer(text(folder, "banking77")[: 32 * steps]["text"])))
+    return Job(
+        model, data, 32, partial(dict, data_collator=tf.DataCollatorForLanguageModeling(tokenizer))
+    )
+
+
+def two_layers(folder: str, steps: int) -> Job:
+    data = tokenised(str(Path(folder, "medquad.jsonl.gz")), 16 * steps)[0]
+    return Job(small_llama(), data, 16, partial(dict, data_collator=collate))
+
+
+SMALL = {
+    "instruction": instruction,
+    "completion": completion,
+    "left": partial(completion, labels_all=True, side="left"),
+    "dpo": dpo,
+    "grpo": grpo,
+    "two-layers": two_layers,
+}
+PRETRAINED = {
+    "smol-sft": sft,
+    "smol-instruction": partial(instruction, pretrained=True),
+    "smol-dpo": partial(dpo, pretrained=True),
+    "smol-grpo": partial(grpo, pretrained=True),
+    "minilm": classification,
+    "bert-mlm": masked,
+}
