@@ -151,7 +151,7 @@ def first_linear(model):
 
 
 class Tally(list):
-    """A dry run would undo what is added to a plain list."""
+    """A dry run would undo what a loss adds to a plain list."""
 
 
 def count_positions(*layers, most=np.inf, in_any_pass=False):
@@ -160,7 +160,7 @@ def count_positions(*layers, most=np.inf, in_any_pass=False):
     A hook would make the model run padded, so each layer gets a subclass. Beyond `most` positions,
     it runs out of memory.
     """
-    seen = Tally()
+    seen = []
 
     def counting(kind):
         class Counting(kind):

@@ -106,8 +106,9 @@ class Snapshot:
             self._restores.append(partial(_refill, registry, dict(registry)))
         for child in module.children():
             self._visit(child, _DEPTH)
-        if is_linear(module):
-            return  # quantised ones set up their weights in their first pass, and must stay so
+        weight = vars(module)["_parameters"].get("weight")
+        if is_linear(module) and not (type(weight) is nn.Parameter and weight.is_floating_point()):
+            return  # a quantised layer sets up its weights in its first pass, and must stay so
         for name, buffer in module.named_buffers(recurse=False):
             self._visit(buffer, 0)
             if id(buffer) in self._tensors:
@@ -129,7 +130,7 @@ class Snapshot:
         self._restores.append(restore)
         for value in saved.values():
             self._visit(value, depth - 1)
-        for kind in type(owner).__mro__ if is_users else ():
+        for kind in type(owner).__mro__ if is_users and not isinstance(owner, nn.Module) else ():
             if library_of(kind) not in _LIBRARIES:
                 for method in filter(callable, vars(kind).values()):
                     self._visit(method, depth - 1)

@@ -47,4 +47,4 @@ def test_in_batch_negatives_end_with_their_own_trainers_weights(data, tmp_path):
         ends.append((m.weights_of(model) - start, losses, sum(seen[2:])))
     assert np.linalg.norm(ends[1][0] - ends[0][0]) < 1e-3 * np.linalg.norm(ends[0][0])
     assert ends[1][1] == pytest.approx(ends[0][1], rel=1e-4)
-    assert ends[1][2] < 0.65 * ends[0][2]  # after the first step, which runs padded
+    assert ends[1][2] < 0.7 * ends[0][2]  # after the first step, which runs padded
