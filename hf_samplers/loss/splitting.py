@@ -234,17 +234,13 @@ class _SplitCheck:
         others = others[:_MOST_ROWS] or [wide] * 2
         wide = max([wide, *others], key=by_size.index)
         self._sizes = {row: size for row, (size, _) in kinds.items()}
-        fitting = sum(self._size([row] * n) <= self._room for n, row in enumerate(by_size, 1))
-        short = by_size[: min(max(fitting, _MOST_ROWS), _MORE_ROWS)]
-        return wide, [row for row in others if row != wide] or others, short
+        short = [row for count, row in enumerate(by_size, 1) if self._fits([row] * count, 1)]
+        return wide, [row for row in others if row != wide] or others, short[:_MORE_ROWS]
 
-    def _size(self, rows: list[int]) -> int:
-        return len(rows) * max(self._sizes[row] for row in rows)
-
-    @property
-    def _room(self) -> float:
-        """The size that a real batch may have."""
-        return self._sample.batch_size * max(self._sizes.values())
+    def _fits(self, rows: list[int], margin: float) -> bool:
+        """Whether these rows make a small batch, or one within `margin` times a real one's size."""
+        room = margin * self._sample.batch_size * max(self._sizes.values())
+        return len(rows) * max(self._sizes[row] for row in rows) <= max(room, _SMALL_BATCH)
 
     def _size_and_class(self, row: int) -> tuple[int, float | None]:
         inputs = self._sample.part([row])
@@ -296,7 +292,7 @@ class _SplitCheck:
         """The unit under which the parts' losses make that of the whole, or of `other_parts`."""
         other_parts = other_parts or [[row for rows in parts for row in rows]]
         # A pass without gradients needs less memory, but not less for its logits.
-        if max(map(self._size, other_parts)) > max(1.5 * self._room, _SMALL_BATCH):
+        if not all(self._fits(rows, margin=1.5) for rows in other_parts):
             raise _NoEvidence("several rows together might not fit in memory")
         values = [self._value(rows) for rows in (*parts, *other_parts)]
         if not all(map(math.isfinite, values)):
