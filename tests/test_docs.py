@@ -13,7 +13,7 @@ from hf_samplers.data import samplers
 from hf_samplers.report.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 TEXT = {name: path.read_text() for name, path in PAGES.items()}
 SNIPPETS = {
     f"{name} {number}": code
