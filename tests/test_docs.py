@@ -10,6 +10,7 @@ import pytest
 
 import hf_samplers
 from hf_samplers.data import samplers
+from hf_samplers.padding.reasons import Reason
 from hf_samplers.report.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -58,19 +59,33 @@ def test_the_listed_messages_exist():
     strings = "\n".join(
         str(n.value) for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant)
     )
-    listed = re.findall(r"^\| `([^`]+)`", TEXT["errors.md"], re.M)
+    messages = TEXT["errors.md"].split("## Skipping padding")[1]
+    listed = re.findall(r"^\| `([^`]+)`", messages, re.M)
     assert listed
     assert [message for message in listed if message not in strings] == []
 
 
+def test_every_reason_for_running_padded_is_listed_with_a_remedy():
+    table = TEXT["errors.md"].split("## Skipping padding")[0].replace("`", "")
+    listed = dict(re.findall(r"^\| ([A-Z_]+) \| (.+) \| \w.+ \|$", table, re.M))
+    assert listed == {reason.name: reason.value[0] for reason in Reason}
+
+
+def test_the_files_that_the_architecture_names_exist():
+    names = re.findall(r"`([\w/]+\.py)`", TEXT["architecture.md"])
+    assert names
+    assert [name for name in names if not any(ROOT.glob(f"hf_samplers/**/{name}"))] == []
+
+
 def test_links_lead_somewhere():
     for name, text in TEXT.items():
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
-            path = PAGES[name].parent / target
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            path = PAGES[name].parent / target if target else PAGES[name]
             assert path.exists(), (name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+                slugs = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+                assert anchor in slugs, (name, target, anchor)
 
 
 @pytest.mark.slow
