@@ -38,9 +38,9 @@ def count_items(inputs: Any, given: int, unit: str, label_key: str = "labels") -
         return given
     if unit == "rows":
         if labels is None or not labels.ndim:
-            # Rows that were laid in one line don't show how many they are.
-            lines = batch_rows(inputs)
-            return given if lines is None or (lines == 1 and "position_ids" in inputs) else lines
+            # Rows that were packed into one sequence don't show how many they are.
+            rows = batch_rows(inputs)
+            return given if rows is None or (rows == 1 and "position_ids" in inputs) else rows
         one_class_each = labels.numel() == len(labels) and not labels.is_floating_point()
         return int((labels != IGNORED).sum()) if one_class_each else len(labels)
     if (shifted := tensor_in(inputs, "shift_labels")) is not None:

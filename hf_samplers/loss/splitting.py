@@ -220,13 +220,7 @@ class _SplitCheck:
 
     def _pick(self, unit: str) -> tuple[int, list[int], list[int]]:
         """Short rows that have labels: the widest, others of as many classes, and the shortest."""
-        rows = range(len(self._sample.rows))
-        counts = {row: self._count([row], unit) for row in rows}
-        # A collator may keep a row when it is alone, and otherwise drop it.
-        kept = [row for row in rows if self._count([row, row], unit) == 2 * counts[row] > 0]
-        kinds = {row: self._size_and_class(row) for row in kept or filter(counts.get, rows)}
-        if not kinds:
-            raise _NoEvidence("the sampled rows have no labels")
+        kinds = {row: self._size_and_class(row) for row in self._labelled_rows(unit)}
         by_size = sorted(kinds, key=lambda row: kinds[row][0])
         *shorter, wide = by_size[: max(3, len(by_size) // 2)]
         classes = {kinds[row][1]: row for row in reversed(by_size) if kinds[row][1] is not None}
@@ -236,6 +230,15 @@ class _SplitCheck:
         self._sizes = {row: size for row, (size, _) in kinds.items()}
         short = [row for count, row in enumerate(by_size, 1) if self._fits([row] * count, 1)]
         return wide, [row for row in others if row != wide] or others, short[:_MORE_ROWS]
+
+    def _labelled_rows(self, unit: str) -> list[int]:
+        counts = {row: self._count([row], unit) for row in range(len(self._sample.rows))}
+        labelled = [row for row, count in counts.items() if count]
+        if not labelled:
+            raise _NoEvidence("the sampled rows have no labels")
+        # A collator may keep a row when it is alone, and otherwise drop it.
+        kept = [row for row in labelled if self._count([row, row], unit) == 2 * counts[row]]
+        return kept or labelled
 
     def _fits(self, rows: list[int], margin: float) -> bool:
         """Whether these rows make a small batch, or one within `margin` times a real one's size."""
@@ -301,16 +304,19 @@ class _SplitCheck:
         if max(values) - min(values) <= tolerance / 4:
             raise _NoEvidence("all sampled rows have the same loss")
 
-        def combined(unit: str, parts: list[list[int]]) -> float:
-            counts = [1 if unit == "sum" else self._count(rows, unit) for rows in parts]
-            total = sum(n * self._value(rows) for n, rows in zip(counts, parts, strict=True))
-            return total if unit == "sum" else total / (sum(counts) or math.nan)
-
-        def error(unit: str) -> float:
-            difference = abs(combined(unit, parts) - combined(unit, other_parts))
-            return math.inf if math.isnan(difference) else difference
-
-        errors = {unit: error(unit) for unit in units}
+        errors = {
+            unit: abs(self._combined(unit, parts) - self._combined(unit, other_parts))
+            for unit in units
+        }
+        errors = {unit: math.inf if math.isnan(error) else error for unit, error in errors.items()}
         # What rounding can't tell from the best fit goes to the likelier unit.
         limit = min(tolerance, min(errors.values()) + tolerance / 20)
         return next((unit for unit in units if errors[unit] <= limit), None)
+
+    def _combined(self, unit: str, parts: list[list[int]]) -> float:
+        """The loss of all these rows, if it is a sum or a mean over that unit."""
+        if unit == "sum":
+            return sum(map(self._value, parts))
+        counts = [self._count(rows, unit) for rows in parts]
+        total = sum(n * self._value(rows) for n, rows in zip(counts, parts, strict=True))
+        return total / (sum(counts) or math.nan)

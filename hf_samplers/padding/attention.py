@@ -20,7 +20,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..base.overrides import overriding
-from .buckets import Buckets, Pattern, compiled_attention
+from .buckets import BucketedAttention, Pattern, compiled_attention
 from .host import upload
 from .kernels import Card, Kernel, VarlenMetadata, choose_kernel, varlen_attention
 from .reasons import Reason, Unsupported
@@ -58,7 +58,7 @@ class PackedBatch:
         self.has_earlier_keys = bool(segments.cu_seq_k[-1] > segments.cu_seq_q[-1])
         self.as_tensor = torch.from_numpy(segments.to_array())
         maybe_mark_dynamic(self.as_tensor, 0)  # which saves a compilation
-        self._buckets: dict[tuple, Buckets] = {}
+        self._buckets: dict[tuple, BucketedAttention] = {}
         if self.card.flash_version or "flash" in self.stock:
             self.metadata = VarlenMetadata(
                 upload(segments.cu_seq_q.astype(np.int32), device),
@@ -66,13 +66,15 @@ class PackedBatch:
                 int(segments.query_counts.max()),
                 int(segments.key_counts.max()),
                 int(segments.cu_seq_q[-1]),
-                upload(segments.key_token, device) if self.has_earlier_keys else None,
+                upload(segments.key_token.astype(np.int64), device)
+                if self.has_earlier_keys
+                else None,
             )
 
-    def buckets(self, query: Tensor) -> Buckets:
+    def buckets(self, query: Tensor) -> BucketedAttention:
         key = query[0].numel(), query.device
         if key not in self._buckets:
-            self._buckets[key] = Buckets(self.segments, *key)
+            self._buckets[key] = BucketedAttention(self.segments, *key)
         return self._buckets[key]
 
     @contextmanager

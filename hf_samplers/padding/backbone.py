@@ -29,6 +29,7 @@ from .watch import needing_gradient
 Select = Callable[[Tensor, TokenMap], Tensor]
 
 _ABOUT_THE_MODEL = (Reason.DEPENDS_ON_BATCH, Reason.KEEPS_STATE)
+_SIZES = "period, width and source width"  # what a check has covered
 _SUMMARIES = {
     "flat": "The real tokens run as one packed sequence",
     "groups": "Rows of like length run in groups",
@@ -57,7 +58,7 @@ class BackboneRunner:
         self._backbone = Backbone(module)
         self._state = state
         self._ranks = ranks
-        self._objections: dict[str, Unsupported] = {}
+        self._refusals: dict[str, Unsupported] = {}
 
     def floor(self, device: torch.device) -> float:
         if self._state.options.is_forced or not Card.of(device).is_accelerator:
@@ -98,11 +99,7 @@ class BackboneRunner:
         state = self._state
         if refusal := state.history.refusal(self.name):
             raise refusal
-        outermost = outer.arguments or arguments
-        if outermost.get("use_cache") or any(outermost.get(name) is not None for name in CACHES):
-            raise Unsupported(Reason.CACHE)
-        # An outer model may start an empty cache that nobody asked for.
-        arguments = {name: value for name, value in arguments.items() if not _is_empty_cache(value)}
+        arguments = _without_cache(arguments, outer.arguments or arguments)
         mask = arguments.get("attention_mask")
         if isinstance(mask, Tensor) and not costs.is_faster(
             [0], mask.numel(), self.floor(mask.device)
@@ -143,7 +140,7 @@ class BackboneRunner:
 
     def _skip(self, request: _Request, arguments: dict[str, Any]) -> Any:
         state, call = self._state, request.call
-        self._objections = {}
+        self._refusals = {}
         for packing, layout in self._candidates(request):
             needs_placeholders = self._ranks.any(bool(layout.token_map.skipped.any()))
             is_observed = not needs_placeholders or state.check_placeholders(
@@ -156,8 +153,8 @@ class BackboneRunner:
             output = self._run_packed(request, packing, layout)
             if output is not None:
                 return output
-        if self._objections:
-            raise list(self._objections.values())[-1]
+        if self._refusals:
+            raise list(self._refusals.values())[-1]
         self._forget_narrower_checks(call)
         raise Unsupported(Reason.NOT_WORTH_IT)
 
@@ -173,7 +170,7 @@ class BackboneRunner:
                     continue
                 layout = self._lay_out(packing, call)
                 if not self._is_worthwhile(layout, call):
-                    self._objections = {}
+                    self._refusals = {}
                     return
                 yield packing, layout
                 self._is_refused(request, packing)
@@ -192,7 +189,7 @@ class BackboneRunner:
         if self._is_refused(request, packing) and self._state.layouts.get(self.name) == "flat":
             self._state.notes.add(
                 f"Prefixes aren't shared, which would save {layout.shared / call.mask.sum():.0%} "
-                f"of a batch's real tokens. {self._objections['sharing']}",
+                f"of a batch's real tokens. {self._refusals['sharing']}",
                 key="no sharing",
             )
 
@@ -224,7 +221,7 @@ class BackboneRunner:
         """What fails on rows that are padded on the right is refused for all rows."""
         for key in (self.name, self._key(packing, ""), self._key(packing, request.gaps)):
             if refusal := self._state.history.refusal(key):
-                self._objections["sharing" if packing.shares_prefixes else packing.layout] = refusal
+                self._refusals["sharing" if packing.shares_prefixes else packing.layout] = refusal
                 return True
         return False
 
@@ -235,9 +232,9 @@ class BackboneRunner:
     def _passes_check(self, request: _Request, packing: Packing, layout: Layout) -> bool:
         """A check is due once in each period, and for a batch that is larger than any checked."""
         state, call = self._state, request.call
-        key = f"{self._key(packing, request.gaps)}; {request.kind}"
+        kind = f"{self._key(packing, request.gaps)}; {request.kind}"
+        key, tokens_key = f"{kind}; {_SIZES}", f"{kind}; tokens"
         sizes = state.period, call.width, call.source_width
-        tokens_key = f"{key}; tokens"
         is_first, is_due, is_larger = self._ranks.maximum(
             key not in state.history.passed,
             state.history.is_due(key, *sizes),
@@ -261,14 +258,10 @@ class BackboneRunner:
 
     def _forget_narrower_checks(self, call: Call) -> None:
         """A wider batch that runs unchecked may change the backbone, as under dynamic RoPE."""
-        passed = self._state.history.passed
         (width,) = self._ranks.maximum(call.width)
-        for key in [
-            key
-            for key, sizes in passed.items()
-            if key.startswith(f"{self.name}:") and len(sizes) == 3
-        ]:
-            if passed[key][1] < width:
+        passed = self._state.history.passed
+        for key in list(passed):
+            if key.startswith(f"{self.name}:") and key.endswith(_SIZES) and passed[key][1] < width:
                 del passed[key]
 
     # Running
@@ -340,8 +333,8 @@ class BackboneRunner:
             line += " The first step runs padded, to watch which positions the loss reads."
         if is_random:
             line += " Dropout or noise draws other values than when padded, as with another seed."
-        if packing.layout == "groups" and "flat" in self._objections:
-            line += f" `flat` isn't used. {self._objections['flat']}"
+        if packing.layout == "groups" and "flat" in self._refusals:
+            line += f" `flat` isn't used. {self._refusals['flat']}"
         self._state.notes.add(line, key=packing.layout)
 
     def _note_padded(self, reason: Reason, detail: str) -> None:
@@ -353,8 +346,15 @@ class BackboneRunner:
         self._state.note_padded(reason, detail)
 
 
-def _is_empty_cache(value: Any) -> bool:
-    return isinstance(value, Cache) and not value.get_seq_length()
+def _without_cache(arguments: dict[str, Any], outermost: dict[str, Any]) -> dict[str, Any]:
+    """An outer model may start an empty cache that its caller didn't ask for."""
+    if outermost.get("use_cache") or any(outermost.get(name) is not None for name in CACHES):
+        raise Unsupported(Reason.CACHE)
+    return {
+        name: value
+        for name, value in arguments.items()
+        if not isinstance(value, Cache) or value.get_seq_length()
+    }
 
 
 def _has_drawn(before: GlobalGenerators) -> bool:

@@ -55,7 +55,7 @@ def _padded(offsets: np.ndarray, chosen: np.ndarray, step: int) -> np.ndarray:
     return offsets[chosen, None] + np.minimum(np.arange(width), counts[:, None] - 1)
 
 
-class Buckets:
+class BucketedAttention:
     """The segments of one batch, cut for few calls with little padding. All layers share it."""
 
     def __init__(self, segments: Segments, features: int, device: torch.device) -> None:
@@ -152,8 +152,10 @@ def _split(states: Tensor, index: Tensor, places: list[np.ndarray]) -> list[Tens
 
 
 @lru_cache(maxsize=2)
-def _buckets_of(segments: bytes, features: int, device: torch.device) -> Buckets:
-    return Buckets(Segments.from_array(np.frombuffer(segments, np.int64)), features, device)
+def _buckets_of(segments: bytes, features: int, device: torch.device) -> BucketedAttention:
+    return BucketedAttention(
+        Segments.from_array(np.frombuffer(segments, np.int64)), features, device
+    )
 
 
 def _sdpa_in_buckets(

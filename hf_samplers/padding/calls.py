@@ -147,15 +147,7 @@ def targets_of(labels: Mapping[str, np.ndarray], shifts: bool) -> np.ndarray:
 
 def read_call(arguments: dict[str, Any], outer: Outer, host: HostCopies, shares: bool) -> Call:
     """Raises `Unsupported` for a call that isn't rows of tokens with a mask."""
-    main = arguments.get("input_ids")
-    main = arguments.get("inputs_embeds") if main is None else main
-    if (
-        not isinstance(main, Tensor)
-        or main.ndim != 2 + main.is_floating_point()
-        or not main.numel()
-    ):
-        raise Unsupported(Reason.UNKNOWN_INPUT, "no rows of tokens")
-    shape = main.shape[:2]
+    shape = _shape_of_tokens(arguments)
     arguments, ready_masks = _without_ready_masks(arguments, outer, shape)
     per_token, per_row, options = _sorted_by_shape(arguments, shape)
     labels = _labels_for(arguments, outer, host, shape)
@@ -179,6 +171,15 @@ def read_call(arguments: dict[str, Any], outer: Outer, host: HostCopies, shares:
     inputs = {name: host.read(value) for name, value in integers.items()}
     scored = _scored_padding(mask, on_host, outer.shifts)
     return Call(mask, scored, per_token, per_row, options, inputs, source_ends, ready_masks)
+
+
+def _shape_of_tokens(arguments: dict[str, Any]) -> torch.Size:
+    main = arguments.get("input_ids")
+    main = arguments.get("inputs_embeds") if main is None else main
+    is_rows = isinstance(main, Tensor) and main.ndim == 2 + main.is_floating_point()
+    if main is None or not is_rows or not main.numel():
+        raise Unsupported(Reason.UNKNOWN_INPUT, "no rows of tokens")
+    return main.shape[:2]
 
 
 def _without_ready_masks(

@@ -125,7 +125,7 @@ class Flat:
             arguments[MASK] = tree_map_only(Tensor, partial(PackedMask.from_tensor, batch), ready)
         with batch.using(), backbone.noise_scaled(tokens / call.width):
             output = forward(**arguments)
-        values = unpacked([output], [(1, tokens)], unpack)
+        values = unpacked([output], (1, tokens), unpack)
         if POOLED in output:
             # The pooler has seen the packed sequence as one row.
             values[POOLED] = backbone.module.pooler(values[LAST])  # type: ignore[operator]
@@ -202,7 +202,8 @@ class Groups:
                     outputs.append(
                         forward(**call.select(*group).without_source_padding().arguments)
                     )
-        values = unpacked(outputs, [(len(own), width) for own, width, _ in self._groups], unpack)
+        first_rows, first_width, _ = self._groups[0]
+        values = unpacked(outputs, (len(first_rows), first_width), unpack)
         if POOLED in outputs[0]:
             places = np.argsort(self._order)[slice(None) if rows is None else rows]
             pooled = torch.cat([output[POOLED] for output in outputs])

@@ -36,28 +36,32 @@ def rebuilt(output: ModelOutput, values: dict[str, Any]) -> ModelOutput:
     return result
 
 
-def unpacked(outputs: list[Any], shapes: list[tuple[int, int]], unpack: Unpack) -> dict[str, Any]:
-    """The values that these outputs have for each token. Their inputs had these `shapes`."""
-
-    def join(name: str, values: list[Any]) -> Any:
-        first = values[0]
-        if first is None:
-            return None
-        if name in CACHES:
-            return NoCache()
-        if isinstance(first, tuple | list):
-            return type(first)(join(name, list(each)) for each in zip(*values, strict=True))
-        if isinstance(first, Tensor) and first.ndim > 2 and first.shape[:2] == shapes[0]:
-            return unpack(name, _joined([value.flatten(0, 1) for value in values]))
-        if isinstance(first, Tensor) and first.shape[:-1] == (shapes[0][0] * shapes[0][1],):
-            # A router's logits have rows and positions in one dimension.
-            return unpack(name, _joined(values)).flatten(0, 1)
-        raise Unsupported(Reason.LAYOUT_UNSUPPORTED, f"{name} has no value for each token")
+def unpacked(outputs: list[Any], shape: tuple[int, int], unpack: Unpack) -> dict[str, Any]:
+    """The values that these outputs have for each token. The first one's input had `shape`."""
 
     if not isinstance(outputs[0], ModelOutput):
         raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "it doesn't return a ModelOutput")
     names = [name for name in outputs[0] if name != POOLED]
-    return {name: join(name, [output[name] for output in outputs]) for name in names}
+    return {
+        name: _unpacked(name, [output[name] for output in outputs], shape, unpack) for name in names
+    }
+
+
+def _unpacked(name: str, values: list[Any], shape: tuple[int, int], unpack: Unpack) -> Any:
+    first = values[0]
+    if first is None:
+        return None
+    if name in CACHES:
+        return NoCache()
+    if isinstance(first, tuple | list):
+        layers = zip(*values, strict=True)
+        return type(first)(_unpacked(name, list(layer), shape, unpack) for layer in layers)
+    if isinstance(first, Tensor) and first.ndim > 2 and first.shape[:2] == shape:
+        return unpack(name, _joined([value.flatten(0, 1) for value in values]))
+    if isinstance(first, Tensor) and first.shape[:-1] == (shape[0] * shape[1],):
+        # A router's logits have rows and positions in one dimension.
+        return unpack(name, _joined(values)).flatten(0, 1)
+    raise Unsupported(Reason.LAYOUT_UNSUPPORTED, f"{name} has no value for each token")
 
 
 def _joined(values: list[Tensor]) -> Tensor:

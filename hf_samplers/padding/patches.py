@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial, update_wrapper
-from types import MethodType
+from functools import cache, partial, update_wrapper
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -66,8 +66,7 @@ class Patch:
             return _outside_the_graph(self._handlers[name], inner, args, kwargs)
 
         if not self._is_eager_only:
-            # The compiler limits its recompilations for each code object.
-            method.__code__ = method.__code__.replace()
+            method.__code__ = _code_for(type(self._module), method.__code__)
         update_wrapper(method, function or inner)
         signature = inspect.signature(inner)
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
@@ -94,6 +93,12 @@ class Patch:
                 del state[name]
                 if self._earlier[name] is not None:
                     state[name] = self._earlier[name]
+
+
+@cache
+def _code_for(kind: type, code: CodeType) -> CodeType:
+    """A copy for each class, since the compiler limits the recompilations of each code object."""
+    return code.replace()
 
 
 @torch.compiler.assume_constant_result

@@ -78,7 +78,9 @@ class TokenMap:
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`counts[i]` numbers from `starts[i]` on, for each `i`, joined."""
     offsets = np.cumsum(counts) - counts
-    return np.repeat(starts - offsets, counts) + np.arange(counts.sum())
+    numbers = np.arange(counts.sum(), dtype=np.int32)
+    numbers += np.repeat((starts - offsets).astype(np.int32), counts)
+    return numbers
 
 
 def map_tokens(
@@ -94,39 +96,49 @@ def map_tokens(
             them share their tokens up to the first difference. Without any, nothing is shared.
     """
     rows, width = mask.shape
-    lengths = mask.sum(axis=1)
+    lengths = np.count_nonzero(mask, axis=1)
     row_starts = np.cumsum(lengths) - lengths
-    real = np.flatnonzero(mask)
+    # These two have an entry for each real position, row by row.
+    column = np.broadcast_to(np.arange(width, dtype=np.int32), mask.shape)[mask]
     if inputs:
         order, token, new_counts = _share_prefixes(mask, inputs)
     else:
-        order, token, new_counts = np.arange(rows), np.arange(len(real)), lengths
+        order, token, new_counts = np.arange(rows), np.arange(len(column), dtype=np.int32), lengths
+    slot = np.full(mask.shape, NO_TOKEN, np.int32)
+    slot[mask] = token
     # A row's new tokens are its last ones, and its keys are all of them.
     order = order[new_counts[order] > 0]
-    source = real[ranges((row_starts + lengths - new_counts)[order], new_counts[order])]
+    new_column = column.take(ranges((row_starts + lengths - new_counts)[order], new_counts[order]))
 
-    extra = np.flatnonzero(scored & ~mask) if scored is not None else real[:0]
-    extra_keys = np.searchsorted(real, extra) - row_starts[extra // width]
-    attends = extra_keys > 0
-    extra = np.concatenate([extra[attends], extra[~attends]])
-    slot = np.full(rows * width, NO_TOKEN, np.int32)
-    slot[real] = token
-    slot[extra] = len(source) + np.arange(len(extra))
+    extra_row, extra_column, extra_keys = _scored_padding(mask, scored)
+    slot[extra_row, extra_column] = len(new_column) + np.arange(len(extra_row))
+    row = np.concatenate([order, extra_row])
+    query_counts = np.concatenate([new_counts[order], np.ones_like(extra_row)])
+    query_column = np.concatenate([new_column, extra_column.astype(np.int32)])
+    source = np.repeat(row * width, query_counts) + query_column
 
-    row = np.concatenate([order, extra[: attends.sum()] // width])
-    query_counts = np.concatenate([new_counts[order], np.ones(attends.sum(), np.int64)])
-    key_counts = np.concatenate([lengths[order], extra_keys[attends]])
+    key_counts = np.concatenate([lengths[order], extra_keys[extra_keys > 0]])
+    row, query_counts = row[: len(key_counts)], query_counts[: len(key_counts)]
     keys = ranges(row_starts[row], key_counts)
-    source = np.concatenate([source, extra])
     segments = Segments(
         cu_seq_q=np.append(0, np.cumsum(query_counts)),
         cu_seq_k=np.append(0, np.cumsum(key_counts)),
         row=row,
-        key_token=token[keys],
-        key_column=real[keys] - np.repeat(row * width, key_counts),
-        query_column=source[: query_counts.sum()] - np.repeat(row * width, query_counts),
+        key_token=token.take(keys),
+        key_column=column.take(keys),
+        query_column=query_column[: query_counts.sum()],
     )
-    return TokenMap(slot.reshape(rows, width), source), segments
+    return TokenMap(slot, source), segments
+
+
+def _scored_padding(mask: np.ndarray, scored: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """Its rows and columns, and the real tokens before each. Those without any come last."""
+    positions = np.flatnonzero(scored & ~mask) if scored is not None else np.zeros(0, np.int64)
+    row, column = np.divmod(positions, mask.shape[1])
+    rows, place = np.unique(row, return_inverse=True)
+    keys = mask[rows].cumsum(axis=1, dtype=np.int32)[place, column]
+    order = np.argsort(keys == 0, kind="stable")
+    return row[order], column[order], keys[order]
 
 
 def _share_prefixes(

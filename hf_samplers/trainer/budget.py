@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import psutil
 import torch
 from accelerate.utils import gather_object, model_has_dtensor, release_memory
+from transformers import Trainer
 
 from ..base.dry_run import is_out_of_memory
 from ..base.overrides import overriding
@@ -32,12 +32,15 @@ def largest_fitting(fits: Callable[[float], bool], least: float, most: float) ->
         return None
     low, high = least, math.inf
     while low < most and high - low > _PRECISION * low:
-        trial = min(2 * low, most) if high == math.inf else (low + high) / 2
-        low, high = (trial, high) if fits(trial) else (low, trial)
+        budget = min(2 * low, most) if high == math.inf else (low + high) / 2
+        if fits(budget):
+            low = budget
+        else:
+            high = budget
     return low
 
 
-def find_budget(trainer: Any, loader: TableLoader) -> float:
+def find_budget(trainer: Trainer, loader: TableLoader) -> float:
     """Call it on every rank, before the model is wrapped, so that a rank can fail alone."""
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or model_has_dtensor(trainer.model):
         raise ValueError(
@@ -62,7 +65,7 @@ def find_budget(trainer: Any, loader: TableLoader) -> float:
 
 
 class _Probe:
-    def __init__(self, trainer: Any, loader: TableLoader) -> None:
+    def __init__(self, trainer: Trainer, loader: TableLoader) -> None:
         self._trainer, self._loader = trainer, loader
         self._proven = 0.0  # the cost of the largest batch that has run
         self._tried: set[tuple[int, ...]] = set()
@@ -122,7 +125,7 @@ class _Probe:
 
 
 @contextmanager
-def _host_limit(trainer: Any) -> Iterator[None]:
+def _host_limit(trainer: Trainer) -> Iterator[None]:
     """On the CPU, raise once a pass has kept more for its backward pass than is safe."""
     if trainer.args.device.type != "cpu":
         yield

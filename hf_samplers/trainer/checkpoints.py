@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..base.files import STATE_FILE, read_json, write_json
@@ -148,7 +149,7 @@ def batch_sizes(args: Any) -> list[int]:
     return [args.world_size, args.per_device_train_batch_size, args.gradient_accumulation_steps]
 
 
-def collator_file(folder: Path, trainer: Any) -> Path:
+def collator_file(folder: Path, trainer: Trainer) -> Path:
     return folder / f"collator_rng_{trainer.args.process_index}.pth"
 
 
@@ -208,7 +209,7 @@ class SavedRun:
     def take_out_of(state: Any) -> None:
         state.stateful_callbacks.pop(COPY_KEY, None)
 
-    def restore_collator(self, trainer: Any) -> None:
+    def restore_collator(self, trainer: Trainer) -> None:
         if self.folder is not None and (path := collator_file(self.folder, trainer)).exists():
             trainer.data_collator.create_rng()
             trainer.data_collator.generator.set_state(torch.load(path, weights_only=True))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch.utils._pytree import tree_map_only
+from transformers import Trainer
 from transformers.trainer_pt_utils import nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
@@ -44,7 +45,7 @@ class Evaluator:
     """One evaluation, driven by Trainer's loop. That alone gathers only batches of one size."""
 
     def __init__(
-        self, trainer: Any, loader: StepLoader[Any], find_rule: RuleFinder, counts: BatchCounts
+        self, trainer: Trainer, loader: StepLoader[Any], find_rule: RuleFinder, counts: BatchCounts
     ) -> None:
         self._trainer, self._args, self._loader = trainer, trainer.args, loader
         self._find_rule, self._counts = find_rule, counts
@@ -113,7 +114,8 @@ class Evaluator:
     # Batches in the data set's order: Trainer's loop joins them as it always does.
 
     def _joined(self, loop: Callable[[], EvalLoopOutput]) -> EvalLoopOutput:
-        trainer, world, losses = self._trainer, self._loader.world, []
+        trainer, world = self._trainer, self._loader.world
+        losses: list[np.ndarray] = []
         step, compute = trainer.prediction_step, trainer.compute_metrics
         has_own_loop, is_even = overrides(trainer, "evaluation_loop"), False
 
@@ -121,13 +123,13 @@ class Evaluator:
             nonlocal is_even
             result, loss, logits, labels = self._step(step, *args, **kwargs)
             size = output_rows((logits, labels)) or 0
-            lines = world.gather_numbers(len(result.ids), result.loss or 0, result.count, size)
-            is_even = bool(lines[:, [0, 3]].all() and (lines[:, 3] == size).all())
+            ranks = world.gather_numbers(len(result.ids), result.loss or 0, result.count, size)
+            is_even = bool(ranks[:, [0, 3]].all() and (ranks[:, 3] == size).all())
             is_even &= trainer.preprocess_logits_for_metrics is None  # it may keep any rows
             latest = self._note(
                 [
                     _Result(np.arange(rows), None if loss is None else mean, count)
-                    for rows, mean, count, _ in lines.tolist()
+                    for rows, mean, count, _ in ranks.tolist()
                 ]
             )
             self._results += latest
@@ -140,24 +142,28 @@ class Evaluator:
             with self._uneven(is_even) as accelerator:
                 return accelerator.gather_for_metrics(outputs, self._args.eval_use_gather_object)
 
-        def compute_metrics(prediction: EvalPrediction, **kwargs: Any) -> Any:
-            if losses:
-                shown: Any = np.concatenate(losses) if self._args.eval_do_concat_batches else losses
-                shown = torch.tensor(losses.pop(), device=self._args.device) if kwargs else shown
-                parts = (prediction.predictions, prediction.label_ids, prediction.inputs)
-                prediction = EvalPrediction(*parts, losses=shown)
-            if not kwargs:
-                return compute(prediction)
-            with self._uneven():
-                return compute(prediction, **kwargs)
-
         with overriding(
             trainer,
             prediction_step=predict,
             gather_function=gather,
-            compute_metrics=compute and compute_metrics,
+            compute_metrics=compute and partial(self._with_losses, compute, losses),
         ):
             return loop()
+
+    def _with_losses(
+        self, compute: Any, losses: list[np.ndarray], prediction: EvalPrediction, **kwargs: Any
+    ) -> Any:
+        """`compute_metrics`, given our losses. With keywords, it is called for each batch."""
+        if losses:
+            shown: Any = np.concatenate(losses) if self._args.eval_do_concat_batches else losses
+            if kwargs:
+                shown = torch.tensor(losses.pop(), device=self._args.device)
+            parts = (prediction.predictions, prediction.label_ids, prediction.inputs)
+            prediction = EvalPrediction(*parts, losses=shown)
+        if not kwargs:
+            return compute(prediction)
+        with self._uneven():
+            return compute(prediction, **kwargs)
 
     # Batches in another order: their outputs are taken out of Trainer's loop, and sorted.
 
@@ -180,11 +186,7 @@ class Evaluator:
         self, step: Any, keeps: bool, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> tuple[None, None, None]:
         trainer, wanted = self._trainer, self._args.include_for_metrics
-        rows, shown = len(self._loader.batch.lengths), None
-        if "inputs" in wanted and self._args.batch_eval_metrics:
-            shown = {name: value for name, value in inputs.items() if output_rows(value) == rows}
-        elif "inputs" in wanted:
-            shown = inputs[getattr(trainer.model, "main_input_name", "input_ids")]
+        rows, shown = len(self._loader.batch.lengths), self._inputs_for_metrics(inputs)
         result, loss, logits, labels = self._step(step, model, inputs, *args, **kwargs)
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
@@ -205,6 +207,14 @@ class Evaluator:
                 self._compute_metrics(joined, compute_result=finished)
         self._results += latest if keeps else [replace(own, outputs=None) for own in latest]
         return None, None, None
+
+    def _inputs_for_metrics(self, inputs: Any) -> Any:
+        if "inputs" not in self._args.include_for_metrics:
+            return None
+        if not self._args.batch_eval_metrics:
+            return inputs[getattr(self._trainer.model, "main_input_name", "input_ids")]
+        rows = len(self._loader.batch.lengths)
+        return {name: value for name, value in inputs.items() if output_rows(value) == rows}
 
     def _in_order(self) -> dict[str, Any]:
         parts = [(result.ids, result.outputs) for result in self._results]

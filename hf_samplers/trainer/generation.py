@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from transformers import Trainer
 
 from ..lengths.reader import LengthReader, Measured
 from ..planning import cost
@@ -19,7 +20,7 @@ class Generation:
     new_tokens: int
 
     @classmethod
-    def of(cls, trainer: Any, given: dict[str, Any], predicts: bool) -> "Generation | None":
+    def of(cls, trainer: Trainer, given: dict[str, Any], predicts: bool) -> "Generation | None":
         """`given` holds the keywords of this `evaluate` or `predict`."""
         args = trainer.args
         has_outputs = predicts or trainer.compute_metrics is not None

@@ -1,9 +1,9 @@
 """The private members of Trainer that we override or call, each with its reason."""
 
 import inspect
-from typing import Any
 
 import transformers
+from transformers import Trainer
 
 SUPPORTED = "Transformers 5.17 to 5.27"
 
@@ -43,7 +43,7 @@ PRIVATE_HOOKS = {
 }
 
 
-def overrides(trainer: Any, name: str, below_the_mixin: bool = False) -> bool:
+def overrides(trainer: Trainer, name: str, below_the_mixin: bool = False) -> bool:
     """Whether any class but Trainer and ours defines the method, or the instance holds one."""
     classes = [kind for kind in type(trainer).__mro__ if name in vars(kind)]
     is_ours = [kind.__module__.startswith("hf_samplers.") for kind in classes]

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from transformers import Trainer
 
 from ..base.kinds import check_one_split, is_datasets_stream, is_stream
 from ..data.collating import CollatorPadding, on_global_generators
@@ -52,13 +53,13 @@ _WORKER_OPTIONS = (
 )
 
 
-def world_of(trainer: Any) -> World:
+def world_of(trainer: Trainer) -> World:
     return World(trainer.accelerator, trainer.get_tp_size() * trainer.get_cp_size())
 
 
 class LoaderFactory:
     def __init__(
-        self, trainer: Any, remove_columns: ColumnRemover, length_function: RowLength | None
+        self, trainer: Trainer, remove_columns: ColumnRemover, length_function: RowLength | None
     ) -> None:
         self._trainer, self._remove_columns = trainer, remove_columns
         self._length_function, self._lengths = length_function, KnownLengths()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import Trainer
 
 from ..base.overrides import overriding
 from ..batch import IGNORED
@@ -50,7 +51,7 @@ class LossWeighter:
         return [0 if batch.is_filler else count(batch) for batch in step.batches]
 
     def open(self, step: Step, counts: np.ndarray) -> None:
-        """`counts` has a line from `count` for each rank."""
+        """`counts` has each rank's result of `count`."""
         own, adds_up = counts[self._world.rank].tolist(), self._rule.unit == "sum"
         step = step.weighed(own, float(counts.sum()), self._world.size, adds_up)
         self.batches, self._counts = step.batches, counts
@@ -58,7 +59,7 @@ class LossWeighter:
     def run(
         self,
         index: int,
-        trainer: Any,
+        trainer: Trainer,
         training_step: Callable[..., torch.Tensor],
         model: Any,
         inputs: Any,
@@ -102,7 +103,7 @@ class LossWeighter:
         return float(self._counts.size / self._counts.sum())
 
     def _scaling(
-        self, trainer: Any, batch: Batch, items: Any, across_ranks: bool, declared: bool
+        self, trainer: Trainer, batch: Batch, items: Any, across_ranks: bool, declared: bool
     ) -> tuple[Any, float]:
         """The `num_items_in_batch` to pass, and the factor that makes the batch's share right."""
         rule, ranks, total = self._rule, self._world.size, float(self._counts.sum())
@@ -127,11 +128,11 @@ class LossWeighter:
         return items, batch.weight * (rounds if is_divided else divisor)
 
 
-def _is_declarable(trainer: Any) -> bool:
+def _is_declarable(trainer: Trainer) -> bool:
     return getattr(trainer, "loss_is_scaled_for_ga", False) is None
 
 
-def _divisor(trainer: Any, items: Any, rounds: int) -> int:
+def _divisor(trainer: Trainer, items: Any, rounds: int) -> int:
     """What Trainer's own `training_step` divides a loss by."""
     is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
     if is_scaled is None:

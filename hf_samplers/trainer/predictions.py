@@ -25,17 +25,19 @@ def by_row(value: Any, loader: StepLoader[Any], is_output: bool = True) -> Any:
         if (of_rows and not is_output) or (value and isinstance(value[0], str)):
             return list(value)
         return tuple(by_row(item, loader, is_output) for item in value)
-    if value is None:
-        return None
+    return None if value is None else _tensor_by_row(torch.as_tensor(value).detach(), loader)
+
+
+def _tensor_by_row(tensor: torch.Tensor, loader: StepLoader[Any]) -> torch.Tensor:
     assert loader.current is not None
-    tensor, lengths = torch.as_tensor(value).detach(), loader.batch.lengths[:, 0].tolist()
+    lengths = loader.batch.lengths[:, 0].tolist()
     rows = len(lengths)
     if tensor.ndim == 0:
         return tensor.expand(rows)
     if len(tensor) == rows:
         return tensor
-    in_one_line = len(tensor) == 1 and tensor.ndim > 1 and tensor.shape[1] >= sum(lengths)
-    if in_one_line and loader.settings.cost == "sum":
+    is_packed = len(tensor) == 1 and tensor.ndim > 1 and tensor.shape[1] >= sum(lengths)
+    if is_packed and loader.settings.cost == "sum":
         pieces = tensor[0, : sum(lengths)].split(lengths)
         return pad_sequence(list(pieces), batch_first=True, padding_value=IGNORED)
     if len(tensor) == 2 * rows and loader.current[0].columns == [PAIRS]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import Trainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from ..base.files import STATE_FILE, write_json
@@ -18,7 +19,7 @@ from .run_state import RunState
 
 
 @contextmanager
-def saving(trainer: Any, folder: Path, run: RunState | None, notes: Any) -> Iterator[None]:
+def saving(trainer: Trainer, folder: Path, run: RunState | None, notes: Any) -> Iterator[None]:
     """Around Trainer's own saving: our state goes in first."""
     record = {**notes, "batches": batch_sizes(trainer.args)}
     states = {}
@@ -41,7 +42,7 @@ def saving(trainer: Any, folder: Path, run: RunState | None, notes: Any) -> Iter
 
 @contextmanager
 def saving_generators(
-    trainer: Any, folder: Path, earlier: GlobalGenerators | None
+    trainer: Trainer, folder: Path, earlier: GlobalGenerators | None
 ) -> Iterator[None]:
     """Around Trainer's own. `earlier` is from before an unfinished step, which will run again."""
     with fork_rng(device=trainer.args.device):

@@ -5,6 +5,7 @@ from typing import Any
 
 from accelerate.utils import model_has_dtensor
 from torch.nn.parallel import DistributedDataParallel
+from transformers import Trainer
 from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.trainer_utils import has_length
 
@@ -18,7 +19,7 @@ from .options import accumulation_for, chooses_rows
 _WITHOUT_OPTIONS = "leave our options for batching unset, and the padding is skipped all the same"
 
 
-def why_not_ours(trainer: Any, training: bool) -> str | None:
+def why_not_ours(trainer: Trainer, training: bool) -> str | None:
     """Why the trainer's batches can't be ours, and the remedy."""
     args = trainer.args
     if args.n_gpu > 1:
@@ -41,7 +42,7 @@ def why_not_ours(trainer: Any, training: bool) -> str | None:
     return unsupported_reason(trainer.accelerator)
 
 
-def only_stock_can(trainer: Any, dataset: Any, training: bool) -> bool:
+def only_stock_can(trainer: Trainer, dataset: Any, training: bool) -> bool:
     """Whether the stock steps over this data set are known only to the stock loader."""
     args = trainer.args
     if not is_stream(dataset):
@@ -54,7 +55,7 @@ def only_stock_can(trainer: Any, dataset: Any, training: bool) -> bool:
     return training and (has_length(dataset) or (in_workers and args.world_size == 1))
 
 
-def check_foreign_loader(trainer: Any, args: Any, loader: Any) -> None:
+def check_foreign_loader(trainer: Trainer, args: Any, loader: Any) -> None:
     if chooses_rows(args):
         raise TypeError(
             f"{type(trainer).__name__} makes batches of its own (get_train_dataloader returned a "
@@ -63,7 +64,7 @@ def check_foreign_loader(trainer: Any, args: Any, loader: Any) -> None:
         )
 
 
-def check_evaluation_sets(trainer: Any, world: World) -> None:
+def check_evaluation_sets(trainer: Trainer, world: World) -> None:
     """A row over the budget should stop the run now, not at its first evaluation."""
     budget = option(trainer.args, "eval_max_tokens_per_batch")
     if trainer.args.eval_strategy != "no" and (budget or chooses_rows(trainer.args)):
@@ -83,14 +84,14 @@ def warn_if_search_is_idle(args: Any, trial: Any, batch_size_before: int) -> Non
         )
 
 
-def compile_each_shape(trainer: Any) -> None:
+def compile_each_shape(trainer: Trainer) -> None:
     """With few shapes, a graph for each is faster than one for all sizes."""
     plugin = trainer.accelerator.state.dynamo_plugin
     if option(trainer.args, "max_shapes") and plugin.dynamic is None:
         plugin.dynamic = False
 
 
-def derive_accumulation(trainer: Any, ranks: int) -> None:
+def derive_accumulation(trainer: Trainer, ranks: int) -> None:
     args = trainer.args
     if option(args, "tokens_per_step") is None:
         return
@@ -102,7 +103,7 @@ def derive_accumulation(trainer: Any, ranks: int) -> None:
         config["train_batch_size"] = args.train_batch_size * steps * args.world_size
 
 
-def let_model_be_wrapped(trainer: Any) -> None:
+def let_model_be_wrapped(trainer: Trainer) -> None:
     """Evaluating marks a model as prepared, and training would then skip DDP without a word."""
     model, outer = trainer.model, trainer.model_wrapped
     if not any(getattr(own, "_is_accelerate_prepared", False) for own in (model, outer)):

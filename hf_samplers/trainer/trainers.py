@@ -82,13 +82,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         # Only train()'s own call comes from all ranks. One rank may ask alone at other times.
         starting = is_training and self._take_start(dataset)
         args, world = self._loaders.args, world_of(self)
-        budgeted = not is_training and option(args, "eval_max_tokens_per_batch")
-        reason = setups.why_not_ours(self, is_training)
-        if reason and (chooses_rows(args) or budgeted):
-            raise ValueError(reason)
-        stock_resumes = is_training and self._saved.needs_stock_loader(dataset)
-        is_stock = stock_resumes or setups.only_stock_can(self, dataset, is_training)
-        if reason or (is_stock and not (chooses_rows(args) or budgeted)):
+        if self._needs_stock_loader(dataset, is_training):
             arguments = (batch_size, sampler_fn, is_training, dataloader_key)
             return super()._get_dataloader(dataset, description, *arguments)
         if not is_training:
@@ -102,6 +96,19 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             batch_size = self._train_batch_size = self.args.train_batch_size
         build = partial(self._loaders.for_training, dataset, batch_size, world.gather(seed)[0])
         return world.agree(build, lambda loader: loader.facts())
+
+    def _needs_stock_loader(self, dataset: Any, is_training: bool) -> bool:
+        """Raises if it does, though an option asks for batches of ours."""
+        args = self._loaders.args
+        is_asked = chooses_rows(args) or (
+            not is_training and option(args, "eval_max_tokens_per_batch")
+        )
+        reason = setups.why_not_ours(self, is_training)
+        if reason and is_asked:
+            raise ValueError(reason)
+        stock_resumes = is_training and self._saved.needs_stock_loader(dataset)
+        is_stock = stock_resumes or setups.only_stock_can(self, dataset, is_training)
+        return bool(reason) or (is_stock and not is_asked)
 
     def _take_start(self, dataset: Any) -> bool:
         """Runs here because `hyperparameter_search` changes the arguments after `train` starts."""

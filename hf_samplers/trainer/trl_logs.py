@@ -1,14 +1,13 @@
 """TRL logs plain means over batches, which would favour our batches of few, long rows."""
 
-from typing import Any
-
 import numpy as np
+from transformers import Trainer
 
 
 class BatchCounts:
     """The size, over all ranks, of each batch that TRL has noted since it last logged."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._counts: dict[str, list[float]] = {"train": [], "eval": []}
 
@@ -25,6 +24,6 @@ class BatchCounts:
                 values[:] = [float(np.average(values, weights=counts))]
 
 
-def _notes(trainer: Any, mode: str) -> dict[str, list[float]] | None:
+def _notes(trainer: Trainer, mode: str) -> dict[str, list[float]] | None:
     from_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
     return getattr(trainer, "_metrics", {}).get(mode) if from_trl else None

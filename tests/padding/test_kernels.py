@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from hf_samplers import skip_padding
-from hf_samplers.padding.buckets import Buckets
+from hf_samplers.padding.buckets import BucketedAttention
 from hf_samplers.padding.grouping import cheapest_cut, cut_into
 from hf_samplers.padding.kernels import Card, Kernel, choose_kernel
 from hf_samplers.padding.token_map import map_tokens
@@ -164,7 +164,10 @@ def test_an_accelerator_gets_few_calls_of_few_shapes():
     def shapes(sizes):
         segments = map_tokens(np.arange(max(sizes)) < np.array(sizes)[:, None])[1]
         with card("T4"):
-            return [own.keys.shape for own in Buckets(segments, 768, torch.device("cpu")).buckets]
+            return [
+                own.keys.shape
+                for own in BucketedAttention(segments, 768, torch.device("cpu")).buckets
+            ]
 
     assert shapes(c.LATER) == [(8, 128)]
     assert shapes([1000] + [10] * 200) == [(1, 1024), (200, 64)]

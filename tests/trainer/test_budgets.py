@@ -61,6 +61,21 @@ def test_the_search_ends_where_nothing_is_raised(tmp_path):
     assert _train(tmp_path, [10**9], AUTO)[0] <= 120 * 40
 
 
+def test_the_search_runs_the_model_in_training_mode(tmp_path):
+    """A fused head builds the full logits in evaluation mode, and 4-bit layers repack themselves."""
+    model, modes = m.llama(), m.Tally()
+    model.register_forward_pre_hook(
+        lambda *_: (
+            modes.append(all(x.training for x in model.modules()))
+            if torch.is_grad_enabled()
+            else None
+        )
+    )
+    args = m.arguments(tmp_path, max_tokens_per_batch="auto", max_steps=1)
+    SortishTrainer(model.eval(), args, m.collate, DATA).train()
+    assert len(modes) > 5 and all(modes)
+
+
 def test_auto_parses_from_the_command_line():
     parse = partial(tf.HfArgumentParser(SortishTrainingArguments).parse_args_into_dataclasses)
     budgets = [parse(["--use_cpu", "--max_tokens_per_batch", own])[0] for own in ("auto", "512")]

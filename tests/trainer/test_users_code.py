@@ -422,6 +422,13 @@ def test_the_logged_shares_are_of_what_ran(head):
     assert (logged["train_useful_share"] > 0.8) == (head == "classes")
 
 
+def test_a_budget_of_real_tokens_never_runs_a_batch_padded():
+    data = Dataset.from_list(p.TEXT)
+    trainer = p.build(SortishTrainer, data=data, max_tokens_per_batch=400, batch_cost="sum")
+    m.count_positions(trainer.model.model.layers[0].mlp.up_proj, trainer.model.lm_head, most=400)
+    assert p.run(trainer).positions.min() > 200
+
+
 def test_the_log_says_where_dropout_makes_another_result(caplog):
     with caplog.at_level(logging.INFO, "hf_samplers"):
         p.build(SortishTrainer, max_steps=2).train()

@@ -14,7 +14,7 @@ from ...planning.metrics import random_batches
 from ...planning.plan import Batches, checksum
 from ...planning.settings import PLANNER_VERSION, Settings
 from ...planning.table import CostTable
-from .source import Snapshot, StreamPart
+from .source import SourceState, StreamPart
 
 DEFAULT_WINDOW = 4096
 _SNAPSHOTS_PER_WINDOW = 8
@@ -28,13 +28,13 @@ class ReaderPosition:
     steps: int = 0  # before this window
     done: int = 0  # batches of this window
     checksum: int | None = None
-    snapshot: Snapshot = Snapshot()
+    snapshot: SourceState = SourceState()
     planner: int = PLANNER_VERSION  # the version that began this pass
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "ReaderPosition":
         """Format 1 names no planner: there was only one."""
-        return cls(**{"planner": 1, **content, "snapshot": Snapshot(**content["snapshot"])})
+        return cls(**{"planner": 1, **content, "snapshot": SourceState(**content["snapshot"])})
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,7 @@ def read_windows(
             continue
         if mark.checksum not in (None, found):
             buffer, size = _replayed(part, mark, buffer.window), buffer.window
-            mark = replace(mark, snapshot=Snapshot())
+            mark = replace(mark, snapshot=SourceState())
             continue
         if rows and len(table.dropped) and not warned:
             warned = True
@@ -136,7 +136,7 @@ def _replayed(part: StreamPart, mark: ReaderPosition, window: int) -> "_Buffer":
             "arguments)."
         )
     part.seekable = False
-    return _Buffer(part, replace(mark, snapshot=Snapshot()), window)
+    return _Buffer(part, replace(mark, snapshot=SourceState()), window)
 
 
 class _Buffer:
@@ -160,7 +160,7 @@ class _Buffer:
                 self._snapshots.append(snapshot)
         return self._rows[:count]
 
-    def drop(self, count: int) -> Snapshot:
+    def drop(self, count: int) -> SourceState:
         """Move the start on, and return the last snapshot before it."""
         del self._rows[:count]
         self.start += count

@@ -73,7 +73,7 @@ def shuffle_seeds(dataset: Any) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class SourceState:
     """The source's own state after `rows` rows of a part."""
 
     rows: int = 0
@@ -134,16 +134,16 @@ class StreamPart:
         self.offset += self.stride * worker.id
         self.stride *= worker.num_workers
 
-    def snapshot(self, rows: int) -> Snapshot:
+    def snapshot(self, rows: int) -> SourceState:
         """Call it when exactly `rows` rows of the part have been taken."""
         if self.seekable:
             try:
-                return Snapshot(rows, json.loads(json.dumps(self.dataset.state_dict())))
+                return SourceState(rows, json.loads(json.dumps(self.dataset.state_dict())))
             except TypeError:
                 self.seekable = False  # our state is JSON
-        return Snapshot()
+        return SourceState()
 
-    def open(self, snapshot: Snapshot, start: int) -> Iterator[Any]:
+    def open(self, snapshot: SourceState, start: int) -> Iterator[Any]:
         """The part's rows from number `start` on, reading on from `snapshot`."""
         if snapshot.rows:
             self._initial = self.dataset.state_dict()
