@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from unittest import mock
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import backend_registration
@@ -17,6 +18,7 @@ from hf_samplers.padding.kernels import Card
 from hf_samplers.padding.lazy import LazyPadded
 
 aten = torch.ops.aten
+needs_recent_torch = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
 CARDS = {
     "T4": Card(True, (7, 5), 2),
     "A100": Card(True, (8, 0), 2),
@@ -207,7 +209,7 @@ class _Literals(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _Backend(backend_registration._DummyBackendModule):
+class _Backend(getattr(backend_registration, "_DummyBackendModule", object)):
     def get_rng_state(self, device=None):
         return torch.get_rng_state()
 

@@ -66,7 +66,7 @@ class Patch:
             return _outside_the_graph(self._handlers[name], inner, args, kwargs)
 
         if not self._is_eager_only:
-            method.__code__ = _code_for(type(self._module), method.__code__)
+            method.__code__ = _code_for(type(self._module).__name__, method.__code__)
         update_wrapper(method, function or inner)
         signature = inspect.signature(inner)
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
@@ -96,7 +96,7 @@ class Patch:
 
 
 @cache
-def _code_for(kind: type, code: CodeType) -> CodeType:
+def _code_for(class_name: str, code: CodeType) -> CodeType:
     """A copy for each class, since the compiler limits the recompilations of each code object."""
     return code.replace()
 

@@ -15,7 +15,7 @@ from hf_samplers.padding.grouping import cheapest_cut, cut_into
 from hf_samplers.padding.kernels import Card, Kernel, choose_kernel
 from hf_samplers.padding.token_map import map_tokens
 
-from ..devices import CARDS, FlashKernels, card
+from ..devices import CARDS, FlashKernels, card, needs_recent_torch
 from . import cases as c
 
 MODELS = [
@@ -81,6 +81,7 @@ def assert_within_noise(model, rows):
 
 @pytest.mark.parametrize("name", CARDS)
 @pytest.mark.parametrize(("kind", "head"), MODELS)
+@needs_recent_torch
 def test_each_card_gives_the_stock_gradient_with_its_best_kernel(kind, head, name):
     model = c.build(kind, head, initializer_range=0.1)
     with card(name) as calls, skip_padding(model, c.batch(c.PROBE), layout="flat"):
@@ -99,6 +100,7 @@ def test_each_card_gives_the_stock_gradient_with_its_best_kernel(kind, head, nam
 @pytest.mark.parametrize(
     ("name", "kernel"), [("A100", "varlen with dropout"), ("H100 with FlashAttention 3", "sdpa")]
 )
+@needs_recent_torch
 def test_attention_dropout(name, kernel):
     model = c.build("bert", "MaskedLM", attention_probs_dropout_prob=1e-7, initializer_range=0.1)
     with card(name) as calls, skip_padding(model, c.batch(c.PROBE), layout="flat"):

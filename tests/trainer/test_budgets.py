@@ -62,7 +62,7 @@ def test_the_search_ends_where_nothing_is_raised(tmp_path):
 
 
 def test_the_search_runs_the_model_in_training_mode(tmp_path):
-    """A fused head builds the full logits in evaluation mode, and 4-bit layers repack themselves."""
+    """A fused head builds all logits in evaluation mode, and 4-bit layers repack themselves."""
     model, modes = m.llama(), m.Tally()
     model.register_forward_pre_hook(
         lambda *_: (

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from hf_samplers import SortishTrainer, skip_padding
 
 from .. import models as m
-from ..devices import CARDS, card, second_device
+from ..devices import CARDS, card, needs_recent_torch, second_device
 from ..padding import cases as c
 from ..ranks import in_new_processes, on_ranks
 from . import pairs as p
@@ -26,6 +26,7 @@ GROUPED = partial(c.build, initializer_range=0.1)
 
 
 @pytest.mark.parametrize("name", CARDS)
+@needs_recent_torch
 def test_the_trainer_on_each_card(name):
     options = {"model": GROUPED, "data": instructed(), "skip_padding": "flat", "max_steps": 3}
     exact, stock = (p.run(p.build(tf.Trainer, bf16=half, **options)) for half in (False, True))
@@ -105,6 +106,7 @@ def _on_a_second_device(folder):
     return results
 
 
+@needs_recent_torch
 def test_on_a_second_device_a_steady_step_waits_at_most_once_more(tmp_path):
     (results,) = on_ranks(1, _on_a_second_device, tmp_path)
     for name, (share, (in_training, in_evaluation)) in results.items():
@@ -199,6 +201,7 @@ def test_what_the_compiler_cannot_keep_in_one_graph_is_right_all_the_same(how, m
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dropout", [0, 1e-7])
+@needs_recent_torch
 def test_the_variable_length_kernel_is_part_of_the_graph(dropout):
     model, graphs = GROUPED(attention_dropout=dropout).bfloat16(), []
     stock = copy.deepcopy(model)
