@@ -133,7 +133,7 @@ class _CopyOnWrite(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        written = args[0] if is_in_place and args else kwargs.get("out")
+        written = args[0] if is_in_place and args else kwargs.get("out", ())
         for target in written if isinstance(written, list | tuple) else [written]:
             if (address := _address(target)) and address in self._unwritten:
                 self._snapshot.save(self._unwritten.pop(address))

@@ -54,14 +54,16 @@ class Patch:
 
     def _wrapper(self, name: str) -> MethodType:
         inner = self._inner[name]
-        function = getattr(inner, "__func__", None)
+        function = inner.__func__ if getattr(inner, "__self__", None) is self._module else None
 
         def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if module is not self._module:
                 # Accelerate wrapped us, and a deep copy bound its wrapper to the copy.
                 return (function or getattr(type(module), name))(module, *args, **kwargs)
-            is_compiling = torch.compiler.is_compiling()
-            if name not in self._handlers or (is_compiling and self._is_passed_over()):
+            if torch.compiler.is_compiling() and self._is_passed_over():
+                # Layers share their class's function, and so their compiled graph.
+                return function(module, *args, **kwargs) if function else inner(*args, **kwargs)
+            if name not in self._handlers:
                 return inner(*args, **kwargs)
             return _outside_the_graph(self._handlers[name], inner, args, kwargs)
 

@@ -56,7 +56,9 @@ def _ddp_reentrant(model):
 
 def _fsdp(model):
     mesh = init_device_mesh("cpu", (2,))
-    for part in (*model.model.layers, [model.model.norm, model.lm_head], model):
+    ends = [model.model.norm, model.lm_head]
+    # In older versions a check can't run the backbone apart from such a group, which runs padded.
+    for part in (*model.model.layers, *([ends] if torch.__version__ >= "2.13" else ends), model):
         fully_shard(part, mesh=mesh)
     return model
 

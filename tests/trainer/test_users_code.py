@@ -12,8 +12,6 @@ import pytest
 import torch
 import transformers as tf
 from datasets import Dataset
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from transformers.distributed import DistributedConfig
@@ -125,6 +123,7 @@ def _under_deepspeed():
 
 
 def test_deepspeed_stops_before_the_update():
+    pytest.importorskip("deepspeed")
     assert on_ranks(2, _under_deepspeed) == [(2, True)] * 2
 
 
@@ -446,8 +445,9 @@ MODELS = [
 ]
 
 
-@settings(max_examples=25)
-@given(st.integers(0, 2**31))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 70))]
+)
 def test_any_model_mask_loss_and_options_give_the_stock_weights(seed):
     rng = np.random.RandomState(seed)
     (kind, head), start, is_masked = MODELS[rng.randint(5)], rng.randint(6), rng.rand() < 0.5
