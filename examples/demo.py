@@ -87,7 +87,9 @@ def on_each_rank(folder: Path, runs: list[str]) -> None:
         )
         assert args.world_size == RANKS
         kind = Trainer if run == "Trainer" else SortishTrainer
-        trainer = kind(model, args, collate, train, callbacks=[Kill()] * (run == "killed"))
+        trainer = kind(model, args, collate, train)
+        if run == "killed":
+            trainer.add_callback(Kill)
         trainer.remove_callback(PrinterCallback)
         start = time.perf_counter()
         output = trainer.train(resume_from_checkpoint=run == "resumed")
