@@ -37,16 +37,17 @@ def is_linear(module: nn.Module) -> bool:
 
 
 class Snapshot:
-    """The attributes, buffers, containers, generators and closures reachable from `roots`.
+    """The attributes, buffers, containers, generators and variables reachable from `roots`.
 
-    Parameters are not saved, and neither is anything in `skip`. Large tensors are only listed in
-    `large`, for the caller to `save` those that change.
+    The parameters of modules are not saved, and neither is anything in `skip`. Large tensors are
+    only listed in `large`, for the caller to `save` those that change.
     """
 
     def __init__(self, *roots: Any, skip: Iterable[Any] = ()) -> None:
         self._seen = {id(value) for value in skip}
         self.large: list[Tensor] = []
         self._restores: list[Callable[[], Any]] = []
+        self._changes: list[Callable[[], bool]] = []
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
         self._roots = {id(root) for root in roots}
@@ -65,6 +66,13 @@ class Snapshot:
             elif _differs(tensor, saved):
                 # In place, since FSDP may have cast it since. Through `data`, autograd won't mind.
                 tensor.data.copy_(saved)
+
+    def has_changed(self) -> bool:
+        """Whether the user's objects hold anything else by now."""
+        has_other_values = (
+            t.shape != old.shape or _differs(t, old) for t, old in self._tensors.values()
+        )
+        return any(differs() for differs in self._changes) or any(has_other_values)
 
     def changed_buffer(self) -> str | None:
         """The name of a buffer that has other values now. A table that has only grown is none."""
@@ -97,6 +105,9 @@ class Snapshot:
         if type(array) is Tensor and not array.is_meta and array.layout == torch.strided:
             keep = self.large.append if array.numel() > _MOST_COPIED else self.save
             keep(array)
+        elif type(array) is nn.Parameter and array.numel() <= _MOST_COPIED and array.grad is None:
+            self.save(array)  # a loose one, such as a task's weight, which no module zeroes
+            self._restores.append(partial(setattr, array, "grad", None))
         elif type(array) is np.ndarray and array.flags.writeable and array.size <= _MOST_COPIED:
             self._restores.append(partial(np.copyto, array, array.copy()))
 
@@ -128,6 +139,13 @@ class Snapshot:
             attributes.update(saved)
 
         self._restores.append(restore)
+        if is_users:
+            self._changes.append(
+                lambda: any(
+                    saved.get(name) is not attributes[name]
+                    for name in attributes.keys() - _LEFT_ALONE
+                )
+            )
         for value in saved.values():
             self._visit(value, depth - 1)
         for kind in type(owner).__mro__ if is_users and not isinstance(owner, nn.Module) else ():
@@ -140,7 +158,9 @@ class Snapshot:
             return
         is_plain = type(container).__module__ in ("builtins", "collections")
         if is_plain and not isinstance(container, tuple):
-            self._restores.append(partial(_refill, container, copy.copy(container)))
+            saved = copy.copy(container)
+            self._restores.append(partial(_refill, container, saved))
+            self._changes.append(lambda: _identities(container) != _identities(saved))
         if len(container) <= _MOST_VISITED:
             for item in container.values() if isinstance(container, dict) else container:
                 self._visit(item, depth - 1)
@@ -154,9 +174,21 @@ class Snapshot:
         elif library_of(function) not in _LIBRARIES:
             for cell in function.__closure__ or ():
                 with suppress(ValueError):  # the variable has no value yet
-                    value = cell.cell_contents
-                    self._restores.append(partial(setattr, cell, "cell_contents", value))
-                    self._visit(value, depth - 1)
+                    read = partial(getattr, cell, "cell_contents")
+                    self._save_variable(read, partial(setattr, cell, "cell_contents"), depth)
+            variables = function.__globals__
+            for name in variables.keys() & set(function.__code__.co_names):
+                self._save_variable(
+                    partial(variables.get, name), partial(variables.__setitem__, name), depth
+                )
+
+    def _save_variable(
+        self, read: Callable[[], Any], write: Callable[[Any], None], depth: int
+    ) -> None:
+        value = read()
+        self._restores.append(partial(write, value))
+        self._changes.append(lambda: read() is not value)
+        self._visit(value, depth - 1)
 
 
 @contextmanager
@@ -181,6 +213,10 @@ def _is_users(value: Any) -> bool:
 def _differs(tensor: Tensor, saved: Tensor) -> bool:
     saved = saved.to(tensor)
     return not bool(((tensor == saved) | (saved != saved)).all())
+
+
+def _identities(container: Any) -> list[int]:
+    return list(map(id, container.values() if isinstance(container, dict) else container))
 
 
 def _refill(container: Any, saved: Any) -> None:

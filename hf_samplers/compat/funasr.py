@@ -19,8 +19,8 @@ def funasr_dataloader_kwargs(dataset: Any, **options: Any) -> dict[str, Any]:
 
     Args:
         dataset: Has `get_source_len(i)`, and for `buffer_size` also `get_target_len(i)`.
-        **options: `batch_size`, `batch_type` and the others that docs/switching.md lists. The
-            rest are ignored, as those configurations carry many.
+        **options: `batch_size`, `batch_type` and the others that docs/reference/switching.md
+            lists. The rest are ignored, as those configurations carry many.
     """
     given = {name: value for name, value in options.items() if value is not None}
     batch_type = check_choice(

@@ -156,7 +156,8 @@ class BackboneRunner:
         if self._refusals:
             raise list(self._refusals.values())[-1]
         self._forget_narrower_checks(call)
-        raise Unsupported(Reason.NOT_WORTH_IT)
+        lacks_mask = arguments.get("attention_mask") is None and call.rows > 1
+        raise Unsupported(Reason.NO_MASK if lacks_mask else Reason.NOT_WORTH_IT)
 
     def _candidates(self, request: _Request) -> Iterator[tuple[Packing, Layout]]:
         """From the fastest down, the layouts that haven't failed and that save time."""
@@ -290,6 +291,10 @@ class BackboneRunner:
     def _observe(self, request: _Request, arguments: dict[str, Any], packing: Packing) -> Any:
         """Run padded, and watch whether the loss reads the positions that would be skipped."""
         call, self._state.is_observing = request.call, True
+        if self._state.notes.has_said(packing.layout):
+            self._state.notes.add(
+                "This step is the first with padding, so it runs padded and is watched."
+            )
         generators = GlobalGenerators.capture(call.device)
         output = request.forward(**arguments)
         values = {name: value for name, value in output.items() if name not in CACHES}

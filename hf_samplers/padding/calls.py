@@ -148,6 +148,8 @@ def targets_of(labels: Mapping[str, np.ndarray], shifts: bool) -> np.ndarray:
 def read_call(arguments: dict[str, Any], outer: Outer, host: HostCopies, shares: bool) -> Call:
     """Raises `Unsupported` for a call that isn't rows of tokens with a mask."""
     shape = _shape_of_tokens(arguments)
+    if _is_packed(arguments):
+        raise Unsupported(Reason.NOT_WORTH_IT)
     arguments, ready_masks = _without_ready_masks(arguments, outer, shape)
     per_token, per_row, options = _sorted_by_shape(arguments, shape)
     labels = _labels_for(arguments, outer, host, shape)
@@ -163,6 +165,9 @@ def read_call(arguments: dict[str, Any], outer: Outer, host: HostCopies, shares:
         # A decoder needs no mask, since its padding follows its last label.
         ends = row_ends(on_host["labels"] != IGNORED).clip(1) if "labels" in labels else shape[1]
         mask = np.arange(shape[1]) < np.broadcast_to(ends, shape[0])[:, None]
+    elif "input_ids" in integers:
+        # Every position is real, and the rows may still share a prefix.
+        mask, per_token[MASK] = np.ones(shape, bool), torch.ones_like(integers["input_ids"])
     else:
         raise Unsupported(Reason.NO_MASK)
     source_ends = None
@@ -171,6 +176,12 @@ def read_call(arguments: dict[str, Any], outer: Outer, host: HostCopies, shares:
     inputs = {name: host.read(value) for name, value in integers.items()}
     scored = _scored_padding(mask, on_host, outer.shifts)
     return Call(mask, scored, per_token, per_row, options, inputs, source_ends, ready_masks)
+
+
+def _is_packed(arguments: dict[str, Any]) -> bool:
+    """Whether the collator has packed the rows, which it then tells by their positions."""
+    has_mask = arguments.get(MASK) is not None or arguments.get(SOURCE[0]) is not None
+    return not has_mask and arguments.get("position_ids") is not None
 
 
 def _shape_of_tokens(arguments: dict[str, Any]) -> torch.Size:

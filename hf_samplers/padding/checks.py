@@ -51,7 +51,6 @@ class BackboneCheck:
         self._forward = forward
         self._ranks = ranks
         self._mode = NoRandomness()
-        self._changed: str | None = None
 
     def run(
         self, call: Call, lay_out: Callable[[Call], Layout], whole: Layout | None, is_first: bool

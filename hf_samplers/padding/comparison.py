@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ..base.overrides import overriding
 from ..base.ranks import Ranks
 from ..base.rng import GlobalGenerators
+from ..base.snapshot import Snapshot
 from .checks import difference
 from .outputs import CACHES
 from .reasons import Reason, Unsupported, on_all_ranks
@@ -53,22 +54,33 @@ class OutputComparison:
     Args:
         key: Names the code in the history.
         ranks: Those that must all run it again if one does.
-        dry: Makes the context in which an extra run leaves no trace.
+        dry: Makes the context in which an extra run leaves no trace, and yields its snapshot.
+        is_custom: Whether it is the user's code, which may keep what it reads or read any position.
     """
 
     def __init__(
-        self, state: SkipState, key: str, ranks: Ranks, dry: Callable[[], AbstractContextManager]
+        self,
+        state: SkipState,
+        key: str,
+        ranks: Ranks,
+        dry: Callable[[], AbstractContextManager[Snapshot]],
+        is_custom: bool,
     ) -> None:
         self._state = state
         self._key = key
         self._ranks = ranks
         self._dry = dry
+        self._is_custom = is_custom
 
-    def run(self, code: Callable[[], Any], again: Callable[[], Any], device: torch.device) -> Any:
-        """The result of `code`. `again` is the same code, for the dry run."""
+    def run(
+        self, code: Callable[[], Any], again: Callable[[], Any], device: torch.device, inputs: Any
+    ) -> Any:
+        """The result of `code` on `inputs`. `again` is the same code, for the dry run."""
         state = self._state
+        # Code that reads a fixed position meets padding only in a row that is short enough.
+        self._covers = state.period, -self._shortest_row(inputs) if self._is_custom else 0
         is_refused, is_due = self._ranks.maximum(
-            self._key in state.history.refused, state.history.is_due(self._key, state.period)
+            self._key in state.history.refused, state.history.is_due(self._key, *self._covers)
         )
         if is_refused:
             return code()
@@ -90,12 +102,27 @@ class OutputComparison:
         # The padded batch doesn't fit, so compare two runs with different placeholders.
         self._compare(lambda: self._with_placeholders(again, generators), again, generators)
         generators.restore()
-        return self.run(code, again, device)
+        return self.run(code, again, device, inputs)
+
+    def _shortest_row(self, inputs: Any) -> int:
+        """The fewest real positions in a row of any tensor that is a mask of zeros and ones."""
+        host = self._state.host
+        tensors = [one for one in tensors_in(inputs) if _is_integer_table(one)]
+        host.fetch(tensors)
+        masks = [values for values in map(host.read, tensors) if ((values >> 1) == 0).all()]
+        lengths = [values.sum(axis=-1) for values in masks]
+        return min((int(own.min()) for own in lengths if own.all()), default=0)
 
     def _with_placeholders(self, code: Callable[[], Any], generators: GlobalGenerators) -> Any:
-        with self._dry(), overriding(self._state, allows_unwatched=True, in_dry_run=True):
+        with (
+            self._dry() as snapshot,
+            overriding(self._state, allows_unwatched=True, in_dry_run=True),
+        ):
             generators.restore()
-            return code()
+            result = code()
+            if self._is_custom and snapshot.has_changed():
+                raise Unsupported(Reason.NO_GRADIENT)  # what it keeps may hold placeholders
+            return result
 
     def _compare(
         self, expected: Callable[[], Any], again: Callable[[], Any], generators: GlobalGenerators
@@ -117,8 +144,13 @@ class OutputComparison:
         except Unsupported:
             state.history.refuse(self._key, Unsupported(Reason.NO_GRADIENT))
             return False
-        state.history.record(self._key, state.period)
+        state.history.record(self._key, *self._covers)
         return True
+
+
+def _is_integer_table(value: Any) -> bool:
+    is_table = isinstance(value, Tensor) and value.ndim > 1 and value.numel() > 0
+    return is_table and not value.is_floating_point()
 
 
 def _has_vectors(value: Any, shape: tuple[int, ...]) -> bool:

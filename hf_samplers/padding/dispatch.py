@@ -52,6 +52,7 @@ class Dispatcher:
         for model in models:
             ranks = Ranks.world() if introspection.is_sharded(model) else Ranks()
             self._add(introspection.unwrapped(model), ranks)
+        self._custom = set(filter(introspection.has_custom_head, self._ranks))
         self._outers = {
             module: (introspection.is_seq2seq(module), module.can_generate())
             for module in self._ranks
@@ -91,9 +92,12 @@ class Dispatcher:
         return next((name for name in ("groups", "flat") if name in layouts), "off")
 
     @property
-    def may_return_placeholders(self) -> bool:
+    def may_spoil_a_step(self) -> bool:
         refused = self.state.history.refused
-        return any(f"{one.name}: placeholders" not in refused for one in self.backbones.values())
+        has_placeholders = (
+            f"{one.name}: placeholders" not in refused for one in self.backbones.values()
+        )
+        return bool(self.heads) or any(has_placeholders)
 
     @property
     def skips_through_head(self) -> bool:
@@ -155,13 +159,15 @@ class Dispatcher:
         if state.allows_unwatched:
             return self._run(module, forward, args, kwargs)
         key = f"outputs {list(self._ranks).index(module)}: {module.training} {given_names(kwargs)}"
-        comparison = OutputComparison(state, key, self._ranks[module], partial(dry_run, module))
+        dry = partial(dry_run, module)
+        comparison = OutputComparison(state, key, self._ranks[module], dry, module in self._custom)
         # Some models add their outputs to the dict that they are given.
         copies = tree_map(lambda leaf: leaf, (args, kwargs))
         output = comparison.run(
             partial(self._run, module, forward, args, kwargs),
             partial(self._run, module, uncompiled(forward), *copies),
             next(module.parameters()).device,
+            (args, kwargs),
         )
         if state.was_denied and not state.in_evaluation:
             state.note_padded(Reason.NO_GRADIENT)
@@ -191,7 +197,9 @@ class Dispatcher:
         return output.to_tuple() if as_tuple and hasattr(output, "to_tuple") else output
 
     def _may_select(self, module: nn.Module) -> bool:
-        return module in self.heads and self._scope.selection is None
+        # A step of an evaluation can't be run again, as one that misuses the logits must.
+        may_misuse = self.state.in_evaluation and torch.is_grad_enabled()
+        return module in self.heads and self._scope.selection is None and not may_misuse
 
     def _outer(self, module: nn.Module, arguments: dict[str, Any]) -> Outer:
         around, (is_seq2seq, generates) = self._scope.outer, self._outers[module]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -127,12 +128,17 @@ class HeadRunner:
         real = state.host.read(alike[MASK]) != 0 if MASK in alike else np.ones_like(chosen)
         if not shifts and (chosen & ~real).any():
             raise Unsupported(Reason.PADDING_LABELS)
-        # A sharded head can't run later, on one rank alone.
-        if self._ranks.size == 1 and not state.history.refusal(f"{self.name}, later"):
-            return Selection(labels, shifts, chosen, like.device)
-        if not state.check_placeholders(self._backbone.name, chosen.shape):
+        return self._with_all_real(Selection(labels, shifts, chosen, like.device), real)
+
+    def _with_all_real(self, selection: Selection, real: np.ndarray) -> Selection:
+        """If the logits get read. A sharded head couldn't run later, on one rank alone."""
+        if self._ranks.size == 1 and not self._state.history.refusal(f"{self.name}, later"):
+            return selection
+        if not self._state.check_placeholders(self._backbone.name, real.shape):
             raise Unsupported(Reason.READS_PADDING)
-        return Selection(labels, shifts, chosen | real, like.device, is_all_real=True)
+        selection.chosen |= real
+        selection.is_all_real = True
+        return selection
 
     def _check_nobody_looks_inside(self, forward: Forward) -> None:
         reshaped = [*introspection.head_modules(self._module)[1:], *self._inner_models]
@@ -155,17 +161,26 @@ class HeadRunner:
         return self._head(uncompiled(forward), arguments, selection).padded_again(output)
 
     def _head(self, forward: Forward, arguments: dict[str, Any], selection: Selection) -> HeadCall:
-        watch = partial(self._state.watch.add, self._backbone.name)
-        placeholders = self._state.watch.placeholders
-        return HeadCall(
-            self._module, forward, arguments, selection, placeholders, watch, self._note_read
-        )
+        state = self._state
+        # The logits may be read after an evaluation has given the training its history back.
+        note_read = partial(self._note_read, copy(state))
+        watch = partial(state.watch.add, self._backbone.name)
+        callbacks = state.watch.placeholders, watch, note_read, self._note_misuse
+        return HeadCall(self._module, forward, arguments, selection, *callbacks)
 
-    def _note_read(self) -> None:
-        if not self._state.in_dry_run:
-            error = Unsupported(Reason.LOGITS_READ)
-            self._state.history.refuse(f"{self.name}, later", error)
-            self._state.notes.add(f"The head also runs on the positions without labels. {error}")
+    def _note_read(self, state: SkipState) -> None:
+        error = Unsupported(Reason.LOGITS_READ)
+        if not state.in_dry_run:
+            state.history.refuse(f"{self.name}, later", error)
+        if not (state.in_dry_run or state.in_evaluation):
+            state.notes.add(f"The head also runs on the positions without labels. {error}")
+
+    def _note_misuse(self) -> None:
+        error = Unsupported(Reason.LOGITS_GRADIENT)
+        for shifts in self._shifts:
+            self._state.history.refuse(self._key(shifts), error)
+        self._state.notes.add(f"The head runs on all positions. {error}", key="head")
+        self._state.watch.spoil(f"{error} This step can't be run again, and later ones are right.")
 
     def _fall_back(
         self, forward: Forward, arguments: dict[str, Any], selection: Selection, error: Unsupported

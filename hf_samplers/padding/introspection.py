@@ -7,10 +7,11 @@ import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..base.snapshot import library_of
+from ..base.snapshot import is_linear, library_of
 
 # Their hooks move weights, profile, add NEFTune's noise or collect outputs that we unpack.
 _KNOWN_HOOKS = ("accelerate", "deepspeed", "torch", "transformers", "trl")
+_KNOWN_MODULES = ("peft", "sentence_transformers", "torch", "transformers", "trl")
 _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed.fsdp.fully", "deepspeed")
 
@@ -50,6 +51,15 @@ def head_modules(task_model: nn.Module) -> list[nn.Module]:
     """The modules of a language model that are in none of the models inside it."""
     children = (one for one in task_model.children() if not isinstance(one, PreTrainedModel))
     return [task_model, *(module for child in children for module in head_modules(child))]
+
+
+def has_custom_head(model: nn.Module) -> bool:
+    """Whether any code around the backbones is the user's, and so may read any position."""
+    inside = {module for backbone in backbones_of(model) for module in backbone.modules()}
+    around = (
+        module for module in model.modules() if module not in inside and not is_linear(module)
+    )
+    return any(library_of(type(module).forward) not in _KNOWN_MODULES for module in around)
 
 
 def has_config(module: nn.Module) -> bool:

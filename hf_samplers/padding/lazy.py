@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..base.snapshot import library_of
 from .host import upload
 
 # What Accelerate, DDP, FSDP and DeepSpeed do with every output. None of it needs the values.
@@ -26,6 +27,7 @@ _METHODS = (
 )
 _BLIND = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _BLIND |= {getattr(Tensor, name) for name in _METHODS} | {torch.is_floating_point}
+_OWN_HOOKS = ("deepspeed", "hf_samplers", "torch")
 _ATEN = torch.ops.aten
 _COPIES = (_ATEN.clone.default, _ATEN._to_copy.default, _ATEN.detach.default)  # noqa: SLF001
 
@@ -43,6 +45,8 @@ class Deferred:
     compute: Callable[..., Tensor]
     inputs: Sequence[Tensor]  # leaves, which stand for those that gradients go on to
     placeholder: Callable[[], Tensor]
+    # Called for a use that needs the tensor to be the very one that the model's own loss has read.
+    note_misuse: Callable[[], None]
 
     @cached_property
     def later_values(self) -> Tensor:
@@ -63,7 +67,11 @@ class Deferred:
         wanted = [one for one in self.inputs if one.requires_grad]
         if not len(self.later) or not wanted:
             return [known, *[None] * len(self.inputs)]
+        if torch.is_grad_enabled():
+            self.note_misuse()  # a gradient of this gradient would end at the leaves
         later = rows.index_select(0, upload(self.later, rows.device))
+        if not self.later_values.requires_grad:
+            del vars(self)["later_values"]  # TorchScript has read them where autograd is off
         options = {"retain_graph": True, "allow_unused": True}
         found = iter(torch.autograd.grad(self.later_values, wanted, later, **options))
         return [known, *(next(found) if one.requires_grad else None for one in self.inputs)]
@@ -75,14 +83,21 @@ class LazyPadded(Tensor):
     fill: Callable[[], Tensor]
     dense: Tensor | None
     tracked: Tensor | None
+    note_misuse: Callable[[], None]
 
     @staticmethod
     def __new__(
-        cls, fill: Callable[[], Tensor], shape: Sequence[int], like: Tensor
+        cls,
+        fill: Callable[[], Tensor],
+        shape: Sequence[int],
+        like: Tensor,
+        note_misuse: Callable[[], None] = lambda: None,
     ) -> "LazyPadded":
         # torch's documented way to make a tensor with no storage.
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)  # noqa: SLF001
-        self.fill, self.dense, self.tracked = fill, None, None
+        self.fill = fill
+        self.note_misuse = note_misuse
+        self.dense = self.tracked = None
         return self
 
     def filled(self) -> Tensor:
@@ -101,7 +116,13 @@ class LazyPadded(Tensor):
         return self.tracked
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_users_hook = func is Tensor.register_hook and library_of(args[1]) not in _OWN_HOOKS
+        if is_users_hook or func in (Tensor.retain_grad, torch.autograd.grad):
+            for lazy in tree_leaves((args, kwargs)):
+                if isinstance(lazy, cls):
+                    lazy.note_misuse()
         if func in _BLIND and args[0].tracked is None:
             with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001 (as Tensor's own does)
                 return func(*args, **kwargs or {})
@@ -109,13 +130,15 @@ class LazyPadded(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _COPIES and args[0].dense is None:
             (source,), copy = args, partial(func, **kwargs or {})
-            like, fill = torch.empty(0, dtype=source.dtype, device=source.device), source.fill
-            return cls(lambda: copy(fill()), source.shape, copy(like))
+            like = copy(torch.empty(0, dtype=source.dtype, device=source.device))
+            if func is _ATEN.detach.default:  # which shares the values
+                return cls(lambda: source.filled().detach(), source.shape, like)
+            fill = source.fill
+            return cls(lambda: copy(fill()), source.shape, like, source.note_misuse)
         args, kwargs = tree_map_only(cls, cls.filled, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -125,7 +148,8 @@ class _Defer(torch.autograd.Function):
     def forward(ctx: Any, deferred: Deferred, values: Tensor, *inputs: Tensor) -> Tensor:
         ctx.deferred = deferred
         ctx.set_materialize_grads(False)
-        return LazyPadded(partial(deferred.dense, values.detach()), deferred.shape, values)
+        fill = partial(deferred.dense, values.detach())
+        return LazyPadded(fill, deferred.shape, values, deferred.note_misuse)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:

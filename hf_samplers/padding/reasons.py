@@ -36,7 +36,7 @@ class Reason(Enum):
         "Have the collator return one",
     )
     UNKNOWN_INPUT = "The model is given an input that can't be packed", "Leave it out if unused"
-    CACHE = "The call asks for a cache", "Pass use_cache=False"
+    CACHE = "The call asks for a cache", "Pass use_cache=False, unless the cache is needed"
     INNER_STATES = (
         "The call asks for attention weights, or for hidden states with gradients",
         "Leave out output_attentions and output_hidden_states unless the loss needs them",
@@ -65,7 +65,10 @@ class Reason(Enum):
         "The loss uses the backbone's output without its gradient, so that use can't be watched",
         "Freeze the backbone with requires_grad_(False) in place of detaching its output",
     )
-    DEPENDS_ON_BATCH = "A row's output depends on other rows or on padding", _NOTHING
+    DEPENDS_ON_BATCH = (
+        "A row's output depends on other rows or on padding",
+        "Only the stock batches keep its result",
+    )
     KEEPS_STATE = "The backbone keeps something from one batch for the next", _NOTHING
     LAYOUT_UNSUPPORTED = "The model's code doesn't allow this layout", _NOTHING
     DIFFERS = "The output differed from the padded one on a real batch", _NOTHING
@@ -76,6 +79,10 @@ class Reason(Enum):
     OWN_HEAD = (
         "The head or its loss is custom code, or has a hook",
         "Compute the loss in compute_loss, or use the model's own",
+    )
+    LOGITS_GRADIENT = (
+        "Your code takes or changes the gradient of the logits",
+        "Compute the loss from the logits yourself, without passing labels to the model",
     )
     LOGITS_READ = "Your code reads the logits", "Read them only in evaluation"
 

@@ -67,6 +67,7 @@ class HeadCall:
     placeholders: Callable[[Tensor, int], Tensor]
     watch: Callable[[Tensor, np.ndarray], None]
     note_read: Callable[[], None]  # called if someone reads logits that weren't computed
+    note_misuse: Callable[[], None]
 
     def on(self, states: Tensor, labels: dict[str, Tensor] | None = None) -> Any:
         """The model's output for these last hidden states."""
@@ -108,6 +109,7 @@ class HeadCall:
             compute=partial(self._later_logits, name, later, frozen),
             inputs=leaves,
             placeholder=partial(self.placeholders, values.new_empty(0, *values.shape[1:]), 1),
+            note_misuse=self.note_misuse,
         )
         logits = lazily(deferred, needing_gradient(values) if skipped.any() else values, inputs)
         self.watch(logits, skipped)

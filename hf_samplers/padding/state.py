@@ -60,6 +60,9 @@ class Notes:
     def add(self, line: str, key: str = "") -> None:
         self.lines.setdefault(key or line, line)
 
+    def has_said(self, key: str) -> bool:
+        return key in self._said
+
     def withdraw(self, *keys: str) -> None:
         for key in set(keys) - self._said:
             self.lines.pop(key, None)
@@ -94,7 +97,8 @@ class SkipState:
     last_error: Unsupported | None = None  # why the latest padded call ran padded
 
     def note_padded(self, reason: Reason, detail: str = "") -> None:
-        is_final = any(name == reason.name for name, _ in self.history.refused.values())
+        refused = (name for name, _ in self.history.refused.values())
+        is_final = reason.name in refused and reason is not Reason.NO_GRADIENT
         opening = "off." if is_final else "some batches run padded."
         self.notes.add(f"{opening} {reason.explain(detail)}", key=reason.name)
 
@@ -141,4 +145,4 @@ class SkipState:
         for backbone, reason in refused.items():
             self.refuse_placeholders(backbone, Unsupported(reason))
         self.is_observing = False
-        return seen.read_placeholders
+        return seen.is_wrong

@@ -24,7 +24,7 @@ class Sightings:
     """What the backward passes of a step showed, by the names of the backbones."""
 
     read_padding: set[str] = field(default_factory=set)
-    read_placeholders: bool = False  # so the step's gradient is wrong
+    is_wrong: bool = False  # whether the step's gradient is
     observed: set[str] = field(default_factory=set)  # ran padded, and got a gradient
     detached: set[str] = field(default_factory=set)  # ran padded, and got none
 
@@ -34,6 +34,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.raises = False  # from the backward pass, where a step can't be run again
+        self.is_spoiled = False
         # Two passes with equal placeholders would have no gradient between them.
         self._generator = torch.Generator().manual_seed(0)
         self._flags: list[tuple[str, bool, Tensor]] = []
@@ -78,9 +79,15 @@ class Watch:
             if output.shape[:2] == padding.shape or len(output) == padding.size:
                 self.add(backbone, output, padding, has_placeholders=False)
 
+    def spoil(self, message: str) -> None:
+        """Something other than a placeholder has made this step's gradient wrong."""
+        if self.raises:
+            raise RuntimeError(message)
+        self.is_spoiled = True
+
     def collect(self) -> Sightings:
         """What was seen since the last call. It waits for the device at most once."""
-        seen = Sightings()
+        seen = Sightings(is_wrong=self.is_spoiled)
         for number, backbone in enumerate(self._observed):
             (seen.observed if number in self._reached else seen.detached).add(backbone)
         if self._flags:
@@ -89,12 +96,13 @@ class Watch:
             for (backbone, has_placeholders, _), is_read in zip(self._flags, values, strict=True):
                 if is_read:
                     seen.read_padding.add(backbone)
-                    seen.read_placeholders |= has_placeholders
+                    seen.is_wrong |= has_placeholders
         self.clear()
         return seen
 
     def clear(self) -> None:
         self._flags, self._observed, self._reached = [], [], set()
+        self.is_spoiled = False
 
     def _reach(self, number: int, _: Tensor) -> None:
         self._reached.add(number)

@@ -20,8 +20,8 @@ STRATEGIES = ("token_budget", "sortish", "balanced", "random")
 MAX_ROWS = 2**31 - 1  # row numbers are 32-bit
 MAX_LENGTH = 10**15  # whole numbers up to here are exact as floats
 MAX_BATCHES_PER_STEP = 2**20
-# From the training benchmark in docs/performance.md: four length strata in a step train like
-# random shuffling, and fewer don't.
+# From the training benchmark in docs/reference/performance.md: four length strata in a step
+# train like random shuffling, and fewer don't.
 STRATA_NEEDED = 4
 # Saved states name one of these. A change to any plan needs a new version, and the old one kept.
 # Version 2 has whole batches under drop_last, no step of fillers, and quick ways for large plans.

@@ -13,12 +13,12 @@ from transformers import Trainer
 
 from ..base.dry_run import dry_run
 from ..base.overrides import overriding
-from ..base.snapshot import library_of
+from ..base.snapshot import Snapshot
 from ..data.world import World
 from ..loss.counts import count_items, likely_units
 from ..loss.sample import Sample
 from ..loss.splitting import Items, LossRule, UsersLoss, find_rule
-from ..padding.introspection import reshard
+from ..padding.introspection import has_custom_head, reshard
 from .fields import option
 from .hooks import overrides
 from .options import chooses_rows
@@ -42,14 +42,14 @@ def untouched_by_a_loss(trainer: Trainer) -> list[Any]:
 
 
 @contextmanager
-def trainer_dry_run(trainer: Trainer, model: nn.Module) -> Iterator[None]:
+def trainer_dry_run(trainer: Trainer, model: nn.Module) -> Iterator[Snapshot]:
     """What the trainer's code notes, logs or counts in the block is lost."""
     owners = trainer, trainer.state, trainer.control, trainer.compute_loss_func
     with ExitStack() as stack:
         stack.callback(reshard, model)
-        stack.enter_context(dry_run(model, *owners, skip=untouched_by_a_loss(trainer)))
+        snapshot = stack.enter_context(dry_run(model, *owners, skip=untouched_by_a_loss(trainer)))
         stack.enter_context(overriding(trainer.callback_handler, callbacks=[]))
-        yield
+        yield snapshot
 
 
 def batch_loss(trainer: Trainer, model: nn.Module, members: int, batch: Any, items: Items) -> Any:
@@ -127,7 +127,7 @@ class LossRules:
         trainer, names = self._trainer, self._trainer.label_names
         compute = partial(batch_loss, trainer, model, self._world.members)
         loss = UsersLoss(
-            model, compute, partial(trainer_dry_run, trainer, model), _is_custom(trainer)
+            model, compute, partial(trainer_dry_run, trainer, model), has_custom_loss(trainer)
         )
         asked = option(trainer.args, "loss_unit").replace("none", "auto")
         label_key = "labels" if "labels" in names or not names else str(names[0])
@@ -140,9 +140,10 @@ class LossRules:
         return rule
 
 
-def _is_custom(trainer: Trainer) -> bool:
-    is_own_model = library_of(type(trainer.model).forward) not in ("transformers", "peft")
-    return is_own_model or overrides(trainer, "compute_loss") or bool(trainer.compute_loss_func)
+def has_custom_loss(trainer: Trainer) -> bool:
+    """Whether the loss is anything but the own one of a model from Transformers."""
+    is_own_code = overrides(trainer, "compute_loss") or trainer.compute_loss_func is not None
+    return is_own_code or has_custom_head(trainer.model)
 
 
 def _has_router_loss(trainer: Trainer) -> bool:

@@ -1,4 +1,4 @@
-"""The private members of Trainer that we override or call, each with its reason."""
+"""The private methods of Trainer that we override or call, each with its reason."""
 
 import inspect
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from inspect import isfunction
 from itertools import count
@@ -15,6 +16,7 @@ from transformers import Trainer
 from ..base.overrides import overriding
 from ..base.ranks import Ranks
 from ..base.snapshot import library_of
+from ..padding.calls import given_names
 from ..padding.comparison import OutputComparison
 from ..padding.dispatch import Dispatcher
 from ..padding.history import History
@@ -24,7 +26,7 @@ from ..padding.reasons import Reason
 from ..padding.skipper import skippers_on
 from ..padding.state import Notes, SkipOptions
 from ..padding.watch import Watch
-from .dry_runs import trainer_dry_run
+from .dry_runs import has_custom_loss, trainer_dry_run
 from .fields import option
 from .record import tell
 
@@ -67,6 +69,18 @@ def has_library_loss(trainer: Trainer) -> bool:
     return bool(libraries & _LOSS_LIBRARIES) and not others and trainer.compute_loss_func is None
 
 
+def _has_own_prediction_step(trainer: Trainer) -> bool:
+    return library_of(type(trainer).prediction_step) != "transformers"
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    history: History
+    numbers: Iterator[int]  # of its batches
+    host_batch: Callable[[], Any]
+    is_custom: bool
+
+
 class Skipping:
     """Keeps a dispatcher on the models from their first use until `close`."""
 
@@ -106,7 +120,13 @@ class Skipping:
     def evaluating(self, host_batch: Callable[[], Any]) -> Iterator[None]:
         """An evaluation has a history of its own, so that it changes nothing about the training."""
         trainer = self._trainer
-        predict = partial(self._predict, trainer.prediction_step, History(), count(), host_batch)
+        # What has failed in training fails here too, but the weights have changed since it passed.
+        history = History(refused=dict(self.history.refused))
+        is_custom = has_custom_loss(trainer) or _has_own_prediction_step(trainer)
+        evaluation = _Evaluation(
+            history, count(), host_batch, is_custom and not has_library_loss(trainer)
+        )
+        predict = partial(self._predict, trainer.prediction_step, evaluation)
         try:
             with overriding(trainer, prediction_step=predict):
                 yield
@@ -117,9 +137,7 @@ class Skipping:
     def _predict(
         self,
         step: Callable[..., Any],
-        history: History,
-        numbers: Iterator[int],
-        host_batch: Callable[[], Any],
+        evaluation: _Evaluation,
         model: nn.Module,
         inputs: Any,
         *args: Any,
@@ -129,17 +147,26 @@ class Skipping:
         state, notes = dispatcher.state, self._evaluation_notes
         if not dispatcher.backbones:
             return step(model, inputs, *args, **kwargs)
-        # The weights stand still, so the checks are repeated only at batches 16, 512 and so on.
-        own = {"history": history, "period": next(numbers).bit_length() // 5, "notes": notes}
-        own |= {"host": HostCopies(host_batch(), inputs), "watch": Watch(), "is_observing": False}
-        own |= {"layouts": {}, "allows_unwatched": False, "last_error": None}
+        own = {
+            "history": evaluation.history,
+            # The weights stand still, so the checks are repeated only at batches 16, 512 and so on.
+            "period": next(evaluation.numbers).bit_length() // 5,
+            "notes": notes,
+            "host": HostCopies(evaluation.host_batch(), inputs),
+            "watch": Watch(),
+            "layouts": {},
+            "last_error": None,
+            "is_observing": False,
+            "allows_unwatched": False,
+        }
+        key = f"prediction_step {given_names(inputs) if isinstance(inputs, Mapping) else ''}"
         dry = partial(trainer_dry_run, trainer, model)
-        comparison = OutputComparison(state, "prediction_step", Ranks.world(), dry)
+        comparison = OutputComparison(state, key, Ranks.world(), dry, evaluation.is_custom)
         # Each run gets its own dict, since a step may take the labels out of it.
         run = partial(_on_a_copy, step, model, inputs, args, kwargs)
         with overriding(state, **own, in_evaluation=True), overriding(dispatcher, is_active=True):
-            result = comparison.run(run, run, trainer.args.device)
-            if history.refusal("prediction_step"):
+            result = comparison.run(run, run, trainer.args.device, inputs)
+            if state.history.refusal(key):
                 state.note_padded(Reason.NO_GRADIENT)
         for line in notes.take_new():
             tell(trainer, f"skip_padding in evaluation: {line}")

@@ -26,6 +26,11 @@ from .meter import Meter, padded_work
 from .record import tell
 from .skipping import has_library_loss
 
+_RUNS_AGAIN = (
+    "runs again, padded. What it does beyond the trainer's and the model's attributes, such as "
+    "taking from an iterator or stepping an optimizer of its own, happens twice."
+)
+
 
 @dataclass(frozen=True)
 class _Batch:
@@ -93,16 +98,27 @@ class StepRunner:
         loss = None
         try:
             loss = self._run(len(self._batches) - 1)
-        except torch.OutOfMemoryError:
-            if self._ranks.size > 1 or self._start is None or not self._state.stop_observing():
+        except RuntimeError as error:
+            if not self._can_recover(error):
                 raise
         if loss is None:
             release_memory()  # outside the handler, whose traceback holds the failed pass
             loss = self._run_again()
         while len(self._batches) == self._size and not self._finish():
-            tell(self._trainer, f"Step {self._trainer.state.global_step + 1} runs again, padded.")
+            tell(self._trainer, f"Step {self._trainer.state.global_step + 1} {_RUNS_AGAIN}")
             loss = self._run_again()
         return loss
+
+    def _can_recover(self, error: RuntimeError) -> bool:
+        """Whether the step has failed only for the way in which we ran it."""
+        if self._start is None:
+            return False
+        if isinstance(error, torch.OutOfMemoryError):
+            return self._ranks.size == 1 and self._state.stop_observing()
+        # Code that asks for the gradient of the logits fails on every rank alike.
+        is_spoiled = self._state.watch.is_spoiled
+        self._state.watch.clear()
+        return is_spoiled
 
     def _begin(self) -> None:
         trainer, state = self._trainer, self._state
@@ -113,7 +129,7 @@ class StepRunner:
         self._history_before = state.history.to_dict()
         self._work = Work()
         self._start: Snapshot | None = None
-        if self._dispatcher.may_return_placeholders and not trainer.is_deepspeed_enabled:
+        if self._dispatcher.may_spoil_a_step and not trainer.is_deepspeed_enabled:
             # The checks have shown that the backbones keep no state.
             skip = [*untouched_by_a_loss(trainer), *self._dispatcher.backbones]
             owners = trainer, trainer.state.log_history, trainer.compute_loss_func

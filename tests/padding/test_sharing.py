@@ -45,6 +45,10 @@ def test_rows_without_padding_share_too():
     rows = c.with_prefix(c.batch([9] * 6), 30)
     assert shares(c.build(), rows)
     assert not shares(c.build(), rows, share_prefixes=False)
+    model, unmasked = c.build(), rows | {"attention_mask": None}
+    skip_padding(model, unmasked)
+    assert c.error(model, unmasked) < 2e-5
+    assert c.positions(model, unmasked) == c.distinct_tokens(rows)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

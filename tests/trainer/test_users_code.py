@@ -239,6 +239,43 @@ def test_a_term_from_inside_the_backbone(inside):
     assert p.skips(share[:3]) and (share[3:] == 1).all()
 
 
+def through_a_hook(output, inputs):
+    output.logits.register_hook(lambda gradient: 3 * gradient)
+    return output.loss
+
+
+def saliency(output, inputs):
+    (gradient,) = torch.autograd.grad(output.loss, output.logits, retain_graph=True)
+    return output.loss * (1 + gradient.abs().sum())
+
+
+def real_term(logits, mask):
+    return (logits.logsumexp(-1).square() * mask).mean()
+
+
+def second_order(output, inputs):
+    term = real_term(output.logits, inputs["attention_mask"])
+    (gradient,) = torch.autograd.grad(term, inputs["weight"], create_graph=True)
+    return output.loss + gradient.square().sum()
+
+
+def compiled_term(output, inputs):
+    return output.loss + torch.compile(real_term, backend="eager")(
+        output.logits, inputs["attention_mask"]
+    )
+
+
+@pytest.mark.parametrize("start", [0, 3])
+@pytest.mark.parametrize("term", [through_a_hook, saliency, second_order, compiled_term])
+def test_the_logits_keep_their_place_in_the_graph(term, start):
+    def loss(trainer, model, inputs):
+        output, inputs = model(**inputs), inputs | {"weight": model.lm_head.weight}
+        return term(output, inputs) if trainer.state.global_step >= start else output.loss
+
+    data = [row | {"labels": [-100, -100, *row["labels"][2:]]} for row in p.TEXT]
+    assert p.shares(data=data, loss=loss)[-1] < 0.75
+
+
 class Balanced(nn.Module):
     def __init__(self):
         super().__init__()
@@ -366,6 +403,58 @@ def test_predictions_are_the_stock_ones_at_every_position(name):
         positions.append(sum(seen))
     torch.testing.assert_close(results[1], results[0], atol=1e-5, rtol=1e-4)
     assert (positions[1] < 0.65 * positions[0]) == is_fast
+
+
+class FirstFive(Probe):
+    def __init__(self):
+        super().__init__(lambda states: states()[:, :5].mean(1))
+        nn.init.normal_(self.head.weight)
+
+    def forward(self, input_ids, attention_mask, labels):
+        return {"logits": self.head(self.pool(lambda: self.backbone(input_ids, attention_mask)[0]))}
+
+
+def test_a_head_that_meets_padding_only_in_a_later_batch_predicts_the_stock_values():
+    data = [{"input_ids": ids, "labels": 0} for ids in m.tokens([9, 30] * 12 + [2, 30] * 4)]
+
+    stock, ours = (p.build(kind, FirstFive) for kind in (tf.Trainer, SortishTrainer))
+    for trainer in (stock, ours):
+        trainer.label_names, trainer.can_return_loss = [], False
+    np.testing.assert_allclose(
+        ours.predict(data).predictions, stock.predict(data).predictions, atol=1e-5
+    )
+
+
+KEPT = []
+
+
+def test_what_a_loss_keeps_during_an_evaluation_holds_no_placeholder():
+    def loss(outputs, labels, num_items_in_batch=None):
+        KEPT.append(outputs.logits.mean().item())
+        return masked_loss(outputs, labels)
+
+    trainer = p.build(SortishTrainer, others=lambda: {"compute_loss_func": loss})
+    trainer.evaluate(p.TEXT)
+    with torch.no_grad():
+        expected = [
+            trainer.model(**m.collate(p.TEXT[n : n + 8])).logits.mean() for n in range(0, 96, 8)
+        ]
+    np.testing.assert_allclose(KEPT, expected, atol=1e-6)
+
+
+def test_metrics_in_an_evaluation_change_nothing_about_the_training():
+    others = partial(dict, eval_dataset=p.TEXT[:16], compute_metrics=lambda _: {})
+    data = [row | {"labels": [-100, -100, *row["labels"][2:]]} for row in p.TEXT]
+    plain, evaluated = (
+        p.run(
+            p.build(SortishTrainer, data=data, others=others, **options),
+            lambda model: model.lm_head,
+        )
+        for options in ({}, {"eval_strategy": "steps", "eval_steps": 2})
+    )
+    assert (plain.update == evaluated.update).all() and (
+        plain.positions == evaluated.positions
+    ).all()
 
 
 def masked_loss(outputs, labels, num_items_in_batch=None):
