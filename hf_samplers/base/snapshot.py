@@ -2,20 +2,23 @@
 
 import copy
 import random
+import sys
+import sysconfig
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from types import FunctionType, MethodType
+from functools import cache, partial
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-# Their objects manage themselves. We look only into their modules, and into those given as roots.
-_LIBRARIES = {"builtins", "logging", "threading", "numpy", "torch", "deepspeed", "hf_samplers"}
-_LIBRARIES |= {"accelerate", "datasets", "peft", "sentence_transformers", "transformers", "trl"}
+# Installed code, such as a logger's client with its threads, manages its own objects. Of those we
+# look only into torch modules, and into the roots that we are given.
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _DEPTH = 4
 _MOST_COPIED = 100_000  # items; a larger container is taken to hold data, not a tally
 _MOST_VISITED = 64  # items of a container whose own state is saved too
@@ -102,12 +105,13 @@ class Snapshot:
             self._save_attributes(value, depth)
 
     def _save_array(self, array: Any) -> None:
-        if type(array) is Tensor and not array.is_meta and array.layout == torch.strided:
+        is_plain = type(array) in (Tensor, nn.Parameter)
+        if is_plain and not array.is_meta and array.layout == torch.strided:
             keep = self.large.append if array.numel() > _MOST_COPIED else self.save
             keep(array)
-        elif type(array) is nn.Parameter and array.numel() <= _MOST_COPIED and array.grad is None:
-            self.save(array)  # a loose one, such as a task's weight, which no module zeroes
-            self._restores.append(partial(setattr, array, "grad", None))
+            # A loose weight, such as a task's, is zeroed by no module.
+            if array.requires_grad and array.is_leaf and array.grad is None:
+                self._restores.append(partial(setattr, array, "grad", None))
         elif type(array) is np.ndarray and array.flags.writeable and array.size <= _MOST_COPIED:
             self._restores.append(partial(np.copyto, array, array.copy()))
 
@@ -149,7 +153,7 @@ class Snapshot:
         for value in saved.values():
             self._visit(value, depth - 1)
         for kind in type(owner).__mro__ if is_users and not isinstance(owner, nn.Module) else ():
-            if library_of(kind) not in _LIBRARIES:
+            if _is_users_module(kind.__module__):
                 for method in filter(callable, vars(kind).values()):
                     self._visit(method, depth - 1)
 
@@ -171,7 +175,7 @@ class Snapshot:
                 self._visit(part, depth - 1)
         elif isinstance(function, MethodType):
             self._visit(function.__self__, depth)
-        elif library_of(function) not in _LIBRARIES:
+        elif _is_users_module(function.__module__ or ""):
             for cell in function.__closure__ or ():
                 with suppress(ValueError):  # the variable has no value yet
                     read = partial(getattr, cell, "cell_contents")
@@ -206,8 +210,17 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001 - nothing public tells
 
 
+@cache
+def _is_users_module(name: str) -> bool:
+    if name.partition(".")[0] in ("hf_samplers", *sys.builtin_module_names):
+        return False
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    return not (path.startswith(_INSTALLED) or "site-packages" in path)
+
+
 def _is_users(value: Any) -> bool:
-    return library_of(type(value)) not in _LIBRARIES
+    is_namespace = isinstance(value, SimpleNamespace | Namespace)
+    return is_namespace or _is_users_module(type(value).__module__)
 
 
 def _differs(tensor: Tensor, saved: Tensor) -> bool:
