@@ -209,7 +209,6 @@ class HeadRunner:
         chosen = targets_of(labels, real.shifts) != IGNORED
         selection = Selection(labels, real.shifts, chosen, real.device)
         selection.inner = real.inner
-        head = self._head(forward, arguments, selection)
         given = {name: upload(values, device) for name, values in labels.items()}
         with ExitStack() as stack:
             stack.enter_context(
@@ -218,6 +217,7 @@ class HeadRunner:
             stack.enter_context(overriding(self._state, in_dry_run=True))
             stack.enter_context(torch.no_grad())
             mode = stack.enter_context(NoRandomness())
+            head = self._head(forward, arguments, selection)
             stock = _tensors(head.on(states, given))
             taken = selection.take(states.flatten(0, 1), TokenMap.identity(*states.shape[:2]))
             ours = _tensors(head.padded_again(head.on(taken, selection.labels_at(chosen))))
