@@ -2,11 +2,13 @@ from pathlib import Path
 
 import pytest
 
+from .sweeps import slow
+
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("models", "count"),
-    [(["bert", "llama", "prompt"], 15), pytest.param(["compiled"], 4, marks=pytest.mark.slow)],
+    [(["bert", "llama", "prompt"], 15), slow(["compiled"], 4)],
 )
 def test_the_gpu_benchmark_runs_small(models, count, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")

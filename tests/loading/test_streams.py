@@ -20,6 +20,7 @@ from hf_samplers import SortishTrainer, TokenBudgetStream, prepare_loader
 from .. import models as m
 from ..planning.test_promises import flat
 from ..ranks import errors_on_ranks, on_ranks
+from ..sweeps import slow
 from ..trainer.test_resume import DROPOUT
 
 IDS = m.tokens(m.uneven(1000))
@@ -115,7 +116,7 @@ def test_four_ranks_read_no_more_than_the_shards_force_them_to(rows, shards, rea
 
 @pytest.mark.filterwarnings("ignore:Replaying")
 @pytest.mark.parametrize("data", [source(300, 5), in_arrow(400, 5)])
-@pytest.mark.parametrize("shuffled", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("shuffled", [slow(False), True])
 @pytest.mark.parametrize(
     ("ranks", "accumulation", "stops"), [(1, 1, (5, 6, 6)), (2, 2, (3, 7, 14))]
 )

@@ -18,6 +18,7 @@ from .. import models as m
 from ..devices import CARDS, card, needs_recent_torch, second_device
 from ..padding import cases as c
 from ..ranks import in_new_processes, on_ranks
+from ..sweeps import slow
 from . import pairs as p
 from .test_distinct_tokens import instructed, stock_classes, trl_trainer
 
@@ -164,17 +165,14 @@ def _compiled(how, model, data, **options):
     return results
 
 
-SLOW = pytest.mark.slow
-
-
 @pytest.mark.parametrize(
     ("how", "model", "data", "options"),
     [
         ("layers", partial(GROUPED, num_hidden_layers=4), instructed(), {}),
-        pytest.param("argument", GROUPED, instructed(), {}, marks=SLOW),
-        pytest.param("argument", GROUPED, p.TEXT, {"gradient_checkpointing": True}, marks=SLOW),
-        ("accelerate", m.bert, p.CLASSES, {}),
-        pytest.param("regional", partial(GROUPED, "mistral"), p.TEXT, {}, marks=SLOW),
+        slow("argument", GROUPED, instructed(), {}),
+        slow("argument", GROUPED, p.TEXT, {"gradient_checkpointing": True}),
+        slow("accelerate", m.bert, p.CLASSES, {}),
+        slow("regional", partial(GROUPED, "mistral"), p.TEXT, {}),
     ],
 )
 def test_a_compiled_model_skips_in_few_graphs(how, model, data, options):

@@ -15,6 +15,7 @@ from hf_samplers import SortishTrainer
 
 from .. import models as m
 from ..ranks import on_ranks
+from ..sweeps import slow
 
 LENGTHS = m.uneven(21)
 RNG = np.random.RandomState(0)
@@ -268,7 +269,7 @@ def _named(name, folder):
     return two_epochs(CASES[name], folder)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [slow(name) if name == "compiled" else name for name in CASES])
 def test_two_epochs_on_two_ranks_equal_one_big_batch_per_step(name, tmp_path):
     assert max(on_ranks(2, _named, name, tmp_path)) < 1e-5
 

@@ -14,6 +14,7 @@ from hf_samplers import SortishTrainer
 
 from .. import models as m
 from ..ranks import in_new_processes, on_ranks
+from ..sweeps import slow
 from .test_resume import ALL, DATA, SGD
 
 
@@ -59,7 +60,7 @@ def _evaluated_first(folder, first, options):
 
 @pytest.mark.parametrize(
     ("first", "options"),
-    [("own", {}), ("another", {}), ("own", {"torch_compile_backend": "eager"})],
+    [("own", {}), ("another", {}), slow("own", {"torch_compile_backend": "eager"})],
 )
 def test_ranks_still_share_gradients_after_an_evaluation(first, options, tmp_path):
     for loss, expected in on_ranks(2, _evaluated_first, tmp_path, first, options):

@@ -14,6 +14,7 @@ import transformers as tf
 
 from .. import models as m
 from ..ranks import errors_on_ranks, on_ranks
+from ..sweeps import slow
 from .test_training import Stock
 
 DATA = m.text_rows(m.uneven(60))
@@ -103,7 +104,7 @@ def test_a_stretched_schedule_resumes_bit_for_bit(tmp_path):
     ).all()
 
 
-@pytest.mark.parametrize("strategy", ["token_budget", "balanced"])
+@pytest.mark.parametrize("strategy", ["token_budget", slow("balanced")])
 def test_2_by_2_resumed_as_1_by_4_ends_with_the_same_weights(strategy, tmp_path):
     options = {
         **SGD,
@@ -176,7 +177,8 @@ def test_a_spoilt_state_file_gives_a_clear_error(spoil, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["trainer_state.json", "optimizer.pt", "model.safetensors", "rng_state.pth"]
+    "name",
+    ["optimizer.pt", *map(slow, ["trainer_state.json", "model.safetensors", "rng_state.pth"])],
 )
 def test_an_incomplete_checkpoint_is_passed_over_or_named(name, tmp_path):
     options = {**BUDGET, "save_strategy": "steps", "save_steps": 2, "save_total_limit": 2}
@@ -274,8 +276,8 @@ CRAMPED = partial(m.llama, Cramped)
     "sizes",
     [
         {"max_tokens_per_batch": 400},
-        {},
-        {"batching_strategy": "balanced", "per_device_train_batch_size": 4},
+        slow({}),
+        slow({"batching_strategy": "balanced", "per_device_train_batch_size": 4}),
     ],
 )
 def test_auto_find_batch_size_goes_on_and_resumes(sizes, tmp_path):
@@ -329,7 +331,7 @@ class Fails(tf.TrainerCallback):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
 
-@pytest.mark.parametrize("event", ["on_step_begin", "on_optimizer_step", "on_step_end"])
+@pytest.mark.parametrize("event", [slow("on_step_begin"), "on_optimizer_step", slow("on_step_end")])
 def test_running_out_of_memory_elsewhere_never_starts_the_run_over(event, tmp_path):
     args = m.arguments(tmp_path, **BUDGET, auto_find_batch_size=True)
     trainer = m.RecordingTrainer(m.llama(), args, m.collate, DATA, callbacks=[Fails(event)])
@@ -379,7 +381,7 @@ def test_looking_at_a_batch_during_training_moves_nothing(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:The checkpoint holds no")
 @pytest.mark.parametrize(
-    "pattern", ["optimizer.pt", "training_args.bin", "*r_[sr][tu][an]*.json", "rng*"]
+    "pattern", ["*r_[sr][tu][an]*.json", *map(slow, ["optimizer.pt", "training_args.bin", "rng*"])]
 )
 def test_a_checkpoint_resumes_with_files_deleted(pattern, tmp_path):
     whole = m.train(tmp_path, DATA, {**BUDGET, "save_strategy": "steps", "save_steps": 5})

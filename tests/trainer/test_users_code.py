@@ -21,6 +21,7 @@ from hf_samplers import SortishTrainer
 from .. import models as m
 from ..padding import cases as c
 from ..ranks import errors_on_ranks, in_new_processes, on_ranks
+from ..sweeps import slow
 from . import pairs as p
 from .test_parallel import ZERO
 
@@ -534,9 +535,7 @@ MODELS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 70))]
-)
+@pytest.mark.parametrize("seed", [*range(5), *map(slow, range(5, 70))])
 def test_any_model_mask_loss_and_options_give_the_stock_weights(seed):
     rng = np.random.RandomState(seed)
     (kind, head), start, is_masked = MODELS[rng.randint(5)], rng.randint(6), rng.rand() < 0.5
