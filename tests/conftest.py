@@ -1,5 +1,4 @@
 import atexit
-import multiprocessing
 import os
 import shutil
 import tempfile
@@ -18,6 +17,8 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from .workers import stop_workers
 
 settings.register_profile(
     "seeded",
@@ -40,11 +41,8 @@ def fresh_accelerate():
 
 @pytest.fixture(autouse=True)
 def no_workers_left():
-    """A later test's garbage collection would wait five seconds for each of a failed loader's."""
     yield
-    for process in multiprocessing.active_children():
-        if process.daemon:
-            process.terminate()
+    stop_workers()
 
 
 def pytest_collection_finish():

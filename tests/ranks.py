@@ -18,6 +18,8 @@ from contextlib import contextmanager
 from multiprocessing.connection import wait
 from unittest import mock
 
+from .workers import stop_workers
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
 _TIMEOUT = 100  # seconds
@@ -77,8 +79,7 @@ def _serve(pipe):
             pipe.send_bytes(_outcome(call, size))
             # Leaving the group at once could cut off a rank that is still reading an exchange.
             stays = pipe.recv()
-            for worker in multiprocessing.active_children():
-                worker.kill()
+            stop_workers()
             if not stays:
                 break
     os._exit(0)
