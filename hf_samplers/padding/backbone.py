@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from transformers import Cache, PreTrainedModel
 
 from ..base.ranks import Ranks
@@ -18,7 +18,7 @@ from .calls import Call, Outer, read_call
 from .checks import BackboneCheck
 from .kernels import Card
 from .layouts import Backbone, Flat, Forward, Groups, Layout, Packing
-from .outputs import CACHES, LAST, rebuilt
+from .outputs import CACHES, LAST, rebuilt, tensors_of, without_caches
 from .patches import uncompiled
 from .reasons import Reason, Unsupported, on_all_ranks
 from .state import SkipState, Work
@@ -297,9 +297,8 @@ class BackboneRunner:
             )
         generators = GlobalGenerators.capture(call.device)
         output = request.forward(**arguments)
-        values = {name: value for name, value in output.items() if name not in CACHES}
-        values = tree_map_only(Tensor, needing_gradient, values)
-        tensors = [one for one in tree_leaves(values) if getattr(one, "requires_grad", False)]
+        values = tree_map_only(Tensor, needing_gradient, without_caches(output))
+        tensors = [one for one in tensors_of(values) if one.requires_grad]
         self._state.watch.observe(self.name, tensors, ~call.needed)
         self._count(call, call.mask.size, 0)
         self._note_layout(packing, self._note_randomness(generators, call))

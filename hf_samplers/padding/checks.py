@@ -20,7 +20,7 @@ from .host import upload
 from .introspection import has_capacity, has_experts
 from .kernels import Card
 from .layouts import Forward, Layout
-from .outputs import CACHES
+from .outputs import tensors_of
 from .reasons import Reason, Unsupported, on_all_ranks
 
 # The shape of the passes that are compared bit for bit. A faint leak flips a bit only now and then.
@@ -41,6 +41,11 @@ def difference(ours: Sequence[Tensor], stock: Sequence[Tensor]) -> float:
         errors = (one - other).norm(dim=1) / (other.norm(dim=1) + 1e-12)
         worst = max([worst, *errors.tolist()])
     return worst
+
+
+def check_within(error: float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise Unsupported(Reason.DIFFERS, f"by {min(error, 1e9):.1e}")
 
 
 class BackboneCheck:
@@ -79,7 +84,7 @@ class BackboneCheck:
             error, tolerance = difference(ours, stock), floor
             if self._ranks.any(error > floor):
                 tolerance = float(np.clip(4 * self._noise(pair, stock), floor, 4 * floor))
-            self._require(error <= tolerance, Reason.DIFFERS, f"by {min(error, 1e9):.1e}")
+            on_all_ranks(self._ranks, partial(check_within, error, tolerance))
         return tolerance
 
     def _require(self, holds: bool, reason: Reason, detail: str = "") -> None:
@@ -148,8 +153,7 @@ class BackboneCheck:
         ours = [self._ours(one, lay_out(one), np.arange(call.rows)) for one in (before, after)]
         self._require(not moved(*ours), Reason.LAYOUT_UNSUPPORTED, "rows leak into each other")
         # Known before a long pass, where a position beyond its table would stop a GPU.
-        error = difference(ours[0], stock)
-        self._require(error <= 4 * floor, Reason.DIFFERS, f"by {min(error, 1e9):.1e}")
+        on_all_ranks(self._ranks, partial(check_within, difference(ours[0], stock), 4 * floor))
 
 
 def _telling_rows(call: Call, whole: Layout | None) -> np.ndarray:
@@ -200,8 +204,8 @@ def _needed_values(output: Any, needed: np.ndarray) -> list[Tensor]:
     if not hasattr(output, "items"):
         raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "it doesn't return a ModelOutput")
     results = []
-    for value in tree_leaves([value for name, value in output.items() if name not in CACHES]):
-        if not isinstance(value, Tensor) or not value.ndim:
+    for value in tensors_of(output):
+        if not value.ndim:
             continue
         if value.ndim == 2 and len(value) == needed.size:
             value = value.unflatten(0, needed.shape)

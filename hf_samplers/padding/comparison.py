@@ -3,38 +3,24 @@
 Such code may get them only if everything that it returns is the same with and without them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..base.overrides import overriding
 from ..base.ranks import Ranks
 from ..base.rng import GlobalGenerators
 from ..base.snapshot import Snapshot
 from .checks import difference
-from .outputs import CACHES
+from .outputs import leaves_of
 from .reasons import Reason, Unsupported, on_all_ranks
 from .state import SkipState
 
 _MARGIN = 3  # a head adds its own rounding to the backbone's
-
-
-def tensors_in(result: Any) -> list[Any]:
-    """The numbers and tensors in a nest of them, caches aside."""
-    if isinstance(result, Mapping):
-        result = [value for name, value in result.items() if name not in CACHES]
-    leaves = []
-    for leaf in tree_leaves(result):
-        if isinstance(leaf, Mapping):
-            leaves += tensors_in(leaf)
-        elif leaf is not None:
-            leaves.append(leaf)
-    return leaves
 
 
 def are_close(ours: list[Any], stock: list[Any], tolerance: float) -> bool:
@@ -107,7 +93,7 @@ class OutputComparison:
     def _shortest_row(self, inputs: Any) -> int:
         """The fewest real positions in a row of any tensor that is a mask of zeros and ones."""
         host = self._state.host
-        tensors = [one for one in tensors_in(inputs) if _is_integer_table(one)]
+        tensors = [one for one in leaves_of(inputs) if _is_integer_table(one)]
         host.fetch(tensors)
         masks = [values for values in map(host.read, tensors) if ((values >> 1) == 0).all()]
         lengths = [values.sum(axis=-1) for values in masks]
@@ -130,12 +116,12 @@ class OutputComparison:
         state = self._state
 
         def attempt() -> None:
-            stock = tensors_in(expected())
+            stock = leaves_of(expected())
             # Vectors for each position can't be the same, and a second copy may not fit in memory.
             has_vectors = any(_has_vectors(one, state.denied_shape) for one in stock)
             if self._ranks.any(has_vectors):
                 raise Unsupported(Reason.NO_GRADIENT)
-            ours = tensors_in(self._with_placeholders(again, generators))
+            ours = leaves_of(self._with_placeholders(again, generators))
             if not are_close(ours, stock, state.tolerance):
                 raise Unsupported(Reason.NO_GRADIENT)
 

@@ -93,11 +93,8 @@ class Dispatcher:
 
     @property
     def may_spoil_a_step(self) -> bool:
-        refused = self.state.history.refused
-        has_placeholders = (
-            f"{one.name}: placeholders" not in refused for one in self.backbones.values()
-        )
-        return bool(self.heads) or any(has_placeholders)
+        refusals = (self.state.placeholders_refusal(one.name) for one in self.backbones.values())
+        return bool(self.heads) or not all(refusals)
 
     @property
     def skips_through_head(self) -> bool:
@@ -131,6 +128,12 @@ class Dispatcher:
     ) -> Any:
         if not self.is_active or torch.jit.is_tracing():
             return forward(*args, **kwargs)
+        call = partial(self._enter, module, forward, args, kwargs)
+        return call() if module in self._custom else self.state.watch.following(call)
+
+    def _enter(
+        self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
         if not self._scope.is_outermost:
             return self._run(module, forward, args, kwargs)
         self.before_call()

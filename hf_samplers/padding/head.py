@@ -19,10 +19,10 @@ from ..batch import IGNORED
 from . import costs, introspection
 from .backbone import BackboneRunner
 from .calls import MASK, Outer, given_names, targets_of
-from .checks import difference
+from .checks import check_within, difference
 from .host import upload
 from .layouts import Forward
-from .outputs import CACHES
+from .outputs import without_caches
 from .patches import uncompiled
 from .reasons import Reason, Unsupported, on_all_ranks
 from .selection import HeadCall, Selection
@@ -221,8 +221,7 @@ class HeadRunner:
             stock = _tensors(head.on(states, given))
             taken = selection.take(states.flatten(0, 1), TokenMap.identity(*states.shape[:2]))
             ours = _tensors(head.padded_again(head.on(taken, selection.labels_at(chosen))))
-        if (error := difference(ours, stock)) > mode.tolerance(device):
-            raise Unsupported(Reason.DIFFERS, f"by {min(error, 1e9):.1e}")
+        check_within(difference(ours, stock), mode.tolerance(device))
 
 
 def _shape(value: Any) -> torch.Size | None:
@@ -248,5 +247,5 @@ def _around_labels(selection: Selection) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _tensors(output: Any) -> list[Tensor]:
-    values = [value for name, value in output.items() if name not in CACHES]
+    values = without_caches(output).values()
     return [value.reshape(1, -1) for value in values if isinstance(value, Tensor)]

@@ -1,11 +1,12 @@
 """Give the outputs of a packed sequence, or of several groups, the shapes of the padded batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers.utils import ModelOutput
 
 from .reasons import Reason, Unsupported
@@ -24,6 +25,27 @@ class NoCache:
         raise AttributeError(
             "This call skipped its padding and kept no cache. Pass use_cache=True to get one."
         )
+
+
+def without_caches(output: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in output.items() if name not in CACHES}
+
+
+def leaves_of(result: Any) -> list[Any]:
+    """The numbers and tensors in a nest of them, caches aside."""
+    if isinstance(result, Mapping):
+        result = list(without_caches(result).values())
+    leaves = []
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, Mapping):
+            leaves += leaves_of(leaf)
+        elif leaf is not None:
+            leaves.append(leaf)
+    return leaves
+
+
+def tensors_of(result: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(result) if isinstance(leaf, Tensor)]
 
 
 def rebuilt(output: ModelOutput, values: dict[str, Any]) -> ModelOutput:

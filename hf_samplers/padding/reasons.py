@@ -61,6 +61,10 @@ class Reason(Enum):
         "The head or the loss reads padded positions",
         "Mask them, if that is unintended",
     )
+    READS_WITHOUT_GRADIENT = (
+        "A weight, a target or a metric is made from detached outputs at padded positions",
+        "Mask those positions before they are summed up or leave torch",
+    )
     DETACHED = (
         "The loss uses the backbone's output without its gradient, so that use can't be watched",
         "Freeze the backbone with requires_grad_(False) in place of detaching its output",

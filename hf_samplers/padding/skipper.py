@@ -13,9 +13,10 @@ from ..base.log import logger
 from ..base.overrides import overriding
 from ..base.ranks import Ranks, in_process_group
 from . import introspection
-from .comparison import are_close, tensors_in
+from .comparison import are_close
 from .dispatch import Dispatcher
 from .host import HostCopies
+from .outputs import leaves_of
 from .patches import Patch
 from .reasons import Reason, Unsupported, on_all_ranks
 from .state import SkipOptions
@@ -111,7 +112,7 @@ class Skipper:
             with dry_run(model), torch.no_grad(), overriding(state, **flags):
                 output = self._model(**{name: _copied(value) for name, value in inputs.items()})
             loss = output.get("loss") if isinstance(output, Mapping) else None
-            results.append(tensors_in(output if loss is None else loss))
+            results.append(leaves_of(output if loss is None else loss))
         # What is returned for each position is the caller's to mask, and the watch's to follow.
         per_row = [[one for one in own if getattr(one, "ndim", 0) < 3] for own in results]
         if not are_close(per_row[0], per_row[1], state.tolerance):

@@ -1,16 +1,23 @@
 """What the parts that skip padding share while they are on a model."""
 
+import math
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 
+from ..base.overrides import overriding
 from .history import History
 from .host import HostCopies
 from .reasons import Reason, Unsupported
+from .tape import Tape
 from .watch import Watch
 
 LAYOUTS = ("auto", "flat", "groups", "off")
+# Operations. Recording a loop over positions, as in a CRF, would slow down every step.
+_SHORT_TAPE = 300
 
 
 @dataclass(frozen=True)
@@ -107,7 +114,7 @@ class SkipState:
 
         Raises `Unsupported` if it may not.
         """
-        if refusal := self.history.refusal(f"{backbone}: placeholders"):
+        if refusal := self.placeholders_refusal(backbone):
             raise refusal
         if torch.is_grad_enabled():
             if not self.observes_first:
@@ -118,6 +125,9 @@ class SkipState:
             self.denied_shape = shape
             raise Unsupported(Reason.NO_GRADIENT)
         return True
+
+    def placeholders_refusal(self, backbone: str) -> Unsupported | None:
+        return self.history.refusal(f"{backbone}: placeholders")
 
     def refuse_placeholders(self, backbone: str, error: Unsupported) -> None:
         self.history.refuse(f"{backbone}: placeholders", error)
@@ -135,12 +145,33 @@ class SkipState:
         self.notes.add("The first step doesn't fit in memory padded, so it skips its padding too.")
         return True
 
+    @contextmanager
+    def taping(self, device: torch.device) -> Iterator[None]:
+        """Look for a use of padding without a gradient, in the user's code around one batch."""
+        most = math.inf if self.history.is_due("tape", self.period) else _SHORT_TAPE
+        with Tape(device, most) as tape, overriding(self.watch, tape=tape):
+            yield
+            self._play_tape()
+
+    def _play_tape(self) -> None:
+        """Once in each period, for each set of operations."""
+        tape = self.watch.tape
+        if tape is None or not tape.backbones:
+            return
+        self.history.record("tape", self.period)
+        key = f"tape {tape.signature}"
+        if tape.has_left_the_graph and self.history.is_due(key, self.period):
+            self.history.record(key, self.period)
+            self.watch.play(tape)
+
     def take_sightings(self) -> bool:
         """Enter what the watch saw in the history. Returns whether the step's gradient is wrong."""
+        self._play_tape()
         seen = self.watch.collect()
         for backbone in seen.observed:
             self.history.record(f"{backbone}: observed")
         refused = dict.fromkeys(seen.detached, Reason.DETACHED)
+        refused |= dict.fromkeys(seen.read_on_tape, Reason.READS_WITHOUT_GRADIENT)
         refused |= dict.fromkeys(seen.read_padding, Reason.READS_PADDING)
         for backbone, reason in refused.items():
             self.refuse_placeholders(backbone, Unsupported(reason))

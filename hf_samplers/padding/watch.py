@@ -1,13 +1,18 @@
 """Placeholders for the positions that weren't computed, and the watch for a gradient at them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.overrides import overriding
 from .host import upload
+from .outputs import tensors_of
+from .tape import Tape
 from .token_map import TokenMap
 
 READS_PLACEHOLDERS = (
@@ -24,6 +29,7 @@ class Sightings:
     """What the backward passes of a step showed, by the names of the backbones."""
 
     read_padding: set[str] = field(default_factory=set)
+    read_on_tape: set[str] = field(default_factory=set)  # perhaps without a gradient
     is_wrong: bool = False  # whether the step's gradient is
     observed: set[str] = field(default_factory=set)  # ran padded, and got a gradient
     detached: set[str] = field(default_factory=set)  # ran padded, and got none
@@ -40,6 +46,9 @@ class Watch:
         self._flags: list[tuple[str, bool, Tensor]] = []
         self._observed: list[str] = []
         self._reached: set[int] = set()
+        self.tape: Tape | None = None
+        self._read_on_tape: set[str] = set()
+        self._added: list[tuple[str, np.ndarray, bool]] | None = None  # in a call that is followed
 
     @property
     def has_seen_backward(self) -> bool:
@@ -70,13 +79,38 @@ class Watch:
     ) -> None:
         if padded.requires_grad and skipped.any():
             padded.register_hook(partial(self._look, backbone, skipped, has_placeholders))
+            # A tape is played after the backward pass, too late for a step that can't be run again.
+            if self._added is not None and not (self.raises and has_placeholders):
+                self._added.append((backbone, skipped, has_placeholders))
+
+    def following(self, call: Callable[[], Any]) -> Any:
+        """The output of a library's model. From there on, the tape records the user's code."""
+        tape, added = self.tape, list[tuple[str, np.ndarray, bool]]()
+        if tape is None:
+            return call()
+        with tape.paused(), overriding(self, tape=None, _added=added):
+            output = call()
+            for tensor in tensors_of(output) if added else ():
+                # A decoder runs after its encoder, whose batch may have the same shape.
+                for backbone, skipped, has_placeholders in reversed(added):
+                    if tensor.is_floating_point() and _has_positions(tensor, skipped):
+                        tape.follow(tensor, skipped)
+                        tape.backbones[backbone] = tape.backbones.get(backbone) or has_placeholders
+                        break
+        return output
+
+    def play(self, tape: Tape) -> None:
+        with tape.paused():
+            if tape.reads_padding():
+                self._read_on_tape.update(tape.backbones)
+                self.is_spoiled |= any(tape.backbones.values())
 
     def observe(self, backbone: str, outputs: list[Tensor], padding: np.ndarray) -> None:
         """Watch the outputs of a padded pass, as if they had placeholders at `padding`."""
         self._observed.append(backbone)
         for output in outputs:
             output.register_hook(partial(self._reach, len(self._observed) - 1))
-            if output.shape[:2] == padding.shape or len(output) == padding.size:
+            if _has_positions(output, padding):
                 self.add(backbone, output, padding, has_placeholders=False)
 
     def spoil(self, message: str) -> None:
@@ -87,7 +121,7 @@ class Watch:
 
     def collect(self) -> Sightings:
         """What was seen since the last call. It waits for the device at most once."""
-        seen = Sightings(is_wrong=self.is_spoiled)
+        seen = Sightings(read_on_tape=self._read_on_tape, is_wrong=self.is_spoiled)
         for number, backbone in enumerate(self._observed):
             (seen.observed if number in self._reached else seen.detached).add(backbone)
         if self._flags:
@@ -102,6 +136,7 @@ class Watch:
 
     def clear(self) -> None:
         self._flags, self._observed, self._reached = [], [], set()
+        self._read_on_tape = set()
         self.is_spoiled = False
 
     def _reach(self, number: int, _: Tensor) -> None:
@@ -120,6 +155,11 @@ class Watch:
             self._flags.append((backbone, has_placeholders, flag))
         elif flag:
             raise RuntimeError(READS_PLACEHOLDERS)
+
+
+def _has_positions(output: Tensor, padding: np.ndarray) -> bool:
+    """A router's logits have rows and positions in one dimension."""
+    return output.shape[:2] == padding.shape or output.shape[:1] == (padding.size,)
 
 
 def needing_gradient(tensor: Tensor, *others: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from inspect import isfunction
 from itertools import count
 from typing import Any
 
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, is_compiled_module
 from torch import nn
 from transformers import Trainer
 
@@ -21,13 +21,14 @@ from ..padding.comparison import OutputComparison
 from ..padding.dispatch import Dispatcher
 from ..padding.history import History
 from ..padding.host import HostCopies
-from ..padding.introspection import backbones_of
+from ..padding.introspection import backbones_of, is_sharded
 from ..padding.reasons import Reason
 from ..padding.skipper import skippers_on
 from ..padding.state import Notes, SkipOptions
 from ..padding.watch import Watch
 from .dry_runs import has_custom_loss, trainer_dry_run
 from .fields import option
+from .hooks import overrides
 from .record import tell
 
 _SECOND_MODELS = ("ref_model", "teacher_model")  # TRL's, which get the same rows
@@ -67,6 +68,17 @@ def has_library_loss(trainer: Trainer) -> bool:
         libraries.add(library_of(type(loss)))
     others = libraries - _LOSS_LIBRARIES - {"hf_samplers", "transformers"}
     return bool(libraries & _LOSS_LIBRARIES) and not others and trainer.compute_loss_func is None
+
+
+def needs_tape(trainer: Trainer) -> bool:
+    """Whether the user's code gets the outputs of a training step, where a tape can follow it.
+
+    A compiler hides that code, and sharded weights are gone by the time a tape is played.
+    """
+    is_custom = has_custom_loss(trainer) or overrides(trainer, "training_step")
+    model = trainer.model_wrapped
+    is_hidden = is_sharded(model) or is_compiled_module(model)
+    return is_custom and not is_hidden and not has_library_loss(trainer)
 
 
 def _has_own_prediction_step(trainer: Trainer) -> bool:

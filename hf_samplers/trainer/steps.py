@@ -1,7 +1,7 @@
 """Run the batches of a training step, and run them again if the loss has read a placeholder."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from .dry_runs import untouched_by_a_loss
 from .feed import StepFeed
 from .meter import Meter, padded_work
 from .record import tell
-from .skipping import has_library_loss
+from .skipping import has_library_loss, needs_tape
 
 _RUNS_AGAIN = (
     "runs again, padded. What it does beyond the trainer's and the model's attributes, such as "
@@ -60,6 +60,7 @@ class StepRunner:
         self._has_run = False
         self._first_versions: dict[int, int] = {}
         self._state.allows_unwatched = has_library_loss(trainer)
+        self._is_taped = bool(dispatcher.backbones) and needs_tape(trainer)
         self._state.observes_first = not self._state.options.must_skip
         # These optimizers update the weights during the backward pass.
         self._state.watch.raises = any(name in trainer.args.optim for name in ("lomo", "layerwise"))
@@ -70,7 +71,6 @@ class StepRunner:
         fetch, self._training_step = trainer.get_batch_samples, trainer.training_step
         if self._feed is not None:
             fetch = self._feed.around_fetch(fetch)
-            self._feed.run.loader.shapes.skips_padding = self._dispatcher.skips_through_head
         methods = {"get_batch_samples": partial(self._fetch, fetch), "training_step": self._train}
         with ExitStack() as stack:
             stack.enter_context(overriding(trainer, **methods))
@@ -81,6 +81,8 @@ class StepRunner:
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._meter.start_step()
+        if self._feed is not None:
+            self._feed.run.loader.shapes.skips_padding = self._dispatcher.skips_through_head
         samples, items = fetch(*args, **kwargs)
         self._size, self._batches = len(samples), []
         return samples, items
@@ -151,7 +153,8 @@ class StepRunner:
         batch = feed.batch(index) if feed else None
         state.host = HostCopies(batch and batch.inputs, arguments[1])
         state.work, state.was_denied = Work(), False
-        with overriding(self._dispatcher, is_active=True):
+        taping = state.taping(self._trainer.args.device) if self._is_taped else nullcontext()
+        with overriding(self._dispatcher, is_active=True), taping:
             if feed is None:
                 loss = self._training_step(*arguments)
             else:
@@ -202,6 +205,4 @@ class StepRunner:
         paid = np.max(computed + shared) * len(computed)
         self._meter.add_tokens(real.sum() / members, paid / members, shared.sum() / members)
         self._has_run, self._start, self._batches = True, None, []
-        if self._feed is not None:
-            self._feed.run.loader.shapes.skips_padding = self._dispatcher.skips_through_head
         return True

@@ -1,0 +1,189 @@
+"""A use of padded positions that has no gradient gives the stock result too."""
+
+import logging
+from functools import partial
+
+import pytest
+import torch
+import transformers as tf
+from torch import nn
+from torch.nn import functional as F
+
+from .. import models as m
+from ..ranks import on_ranks
+from . import pairs as p
+from .test_users_code import STOCK_SCALING
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* ignores ")
+
+shares = partial(p.shares, max_grad_norm=0)  # clipping would hide a wrong weight
+
+
+def by_confidence(logits, keep):
+    return (logits.detach().softmax(-1).amax(-1) * keep).mean() * 30
+
+
+def without_gradients(logits, keep):
+    with torch.no_grad():
+        return (logits.std(-1) * keep).mean() * 10
+
+
+def by_a_count(logits, keep):
+    return 1 + ((logits.argmax(-1) % 2) * keep).float().mean()
+
+
+def through_python(logits, keep):
+    return 10 * (logits.square().mean(-1) * keep).mean().sqrt().item()
+
+
+def through_numpy(logits, keep):
+    return 10 * float((logits.detach().std(-1) * keep).numpy().mean())
+
+
+def in_place(logits, keep):
+    spread = torch.zeros(keep.shape)
+    spread[:, 1:] = logits.data[:, 1:].std(-1)
+    spread *= keep
+    return 10 * spread.mean()
+
+
+def by_a_size(logits, keep):
+    return len(logits[(logits[..., 5] > 0) & keep.bool()]) / 50
+
+
+WEIGHTS = [
+    by_confidence,
+    without_gradients,
+    by_a_count,
+    through_python,
+    through_numpy,
+    in_place,
+    by_a_size,
+]
+
+
+def weighted(weight, is_masked, start=0, only=lambda trainer: True):
+    def loss(trainer, model, inputs):
+        output, mask = model(**inputs), inputs["attention_mask"]
+        if trainer.state.global_step < start or not only(trainer):
+            return output.loss
+        return output.loss * weight(output.logits, mask if is_masked else torch.ones_like(mask))
+
+    return loss
+
+
+@pytest.mark.parametrize("weight", WEIGHTS)
+def test_a_weight_from_padded_positions_runs_padded_and_a_masked_one_skips(weight):
+    assert (shares(loss=weighted(weight, False), max_steps=3) == 1).all()
+    assert p.skips(shares(loss=weighted(weight, True), max_steps=3))
+
+
+def test_a_weight_that_starts_between_two_checks_makes_its_step_run_again(caplog):
+    with caplog.at_level(logging.INFO, "hf_samplers"):
+        share = shares(loss=weighted(by_confidence, False, start=5), max_steps=7)
+    assert p.skips(share[:5]) and share[5] > 1 and share[6] == 1
+    assert "At step 6, skip_padding: off. A weight, a target or a metric" in caplog.text
+
+
+def test_a_term_whose_coefficient_leaves_zero_between_two_checks():
+    def loss(trainer, model, inputs):
+        output, coefficient = model(**inputs), 10.0 * (trainer.state.global_step >= 5)
+        return output.loss * (1 + coefficient * output.logits.detach().std())
+
+    share = shares(loss=loss, max_steps=7)
+    assert p.skips(share[:5]) and share[5] > 1
+
+
+def _on_rank_one():
+    loss = weighted(by_confidence, False, 2, lambda trainer: trainer.args.process_index == 1)
+    return shares(loss=loss, gradient_accumulation_steps=2, max_steps=4, **STOCK_SCALING)
+
+
+def test_it_is_found_on_one_of_two_ranks():
+    for share in on_ranks(2, _on_rank_one):
+        assert p.skips(share[:2]) and share[2] > 1 and share[3] == 1
+
+
+def _gathering():
+    def loss(trainer, model, inputs):
+        output = model(**inputs)
+        own = output.logits[:, 0].detach().std()
+        both = own.new_zeros(2), torch.zeros(2)
+        for target in both:
+            torch.distributed.all_gather_into_tensor(target, own[None])
+        # A new operation, so this rank alone plays its tape.
+        is_late = trainer.state.global_step == 2 and trainer.args.process_index == 1
+        return output.loss * 10 * sum(both).sum() * (own.cosh() if is_late else 1)
+
+    return shares(loss=loss, max_steps=4, **STOCK_SCALING)
+
+
+def test_a_tape_never_repeats_an_exchange_between_ranks():
+    assert all(map(p.skips, on_ranks(2, _gathering)))
+
+
+class Centred(nn.Module):
+    """A head with randomness, statistics and a centre that only later steps read."""
+
+    def __init__(self, is_masked):
+        super().__init__()
+        self.backbone, self.is_masked = m.bert().bert, is_masked
+        self.norm, self.head = nn.BatchNorm1d(16), nn.Linear(16, 3)
+        self.generator = torch.Generator().manual_seed(0)
+        self.register_buffer("centre", torch.zeros(16))
+        self.register_buffer("calls", torch.zeros(1, 1))
+
+    def forward(self, input_ids, attention_mask, labels):
+        states = self.backbone(input_ids, attention_mask)[0]
+        first = F.dropout(self.norm(states[:, 0]), 0.2) - self.centre
+        first = first * torch.bernoulli(first.detach().sigmoid(), generator=self.generator)
+        self.calls.type_as(states).add_(1)
+        seen = states[attention_mask.bool()] if self.is_masked else states.flatten(0, 1)
+        self.centre.lerp_(seen.detach().mean(0), 0.5)
+        return {"loss": F.cross_entropy(self.head(first), labels)}
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_what_a_head_keeps_holds_no_placeholder_and_playing_the_tape_leaves_no_trace(is_masked):
+    kinds, model = (tf.Trainer, p.with_mixin(tf.Trainer)), partial(Centred, is_masked)
+    stock, ours = (p.run(p.build(kind, model, p.CLASSES)) for kind in kinds)
+    p.assert_same(ours, stock)
+    torch.testing.assert_close(*(dict(own.trainer.model.named_buffers()) for own in (ours, stock)))
+    assert p.skips(ours.positions / stock.positions) == is_masked
+
+
+@pytest.mark.parametrize("model", [m.llama, m.t5])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_logged_metric_is_the_stock_one(model, is_masked):
+    def loss(trainer, model, inputs):
+        output = model(**inputs)
+        trainer.latest = output.logits.detach()  # whoever keeps all positions must mask them
+        entropy = torch.distributions.Categorical(logits=trainer.latest).entropy()
+        entropy = entropy[inputs["labels"] >= 0] if is_masked else entropy
+        trainer.log({"entropy": entropy.mean().item()})
+        return output.loss
+
+    kinds = p.with_loss(loss), p.with_mixin(p.with_loss(loss))
+    stock, ours = (p.run(p.build(kind, model, max_steps=3)) for kind in kinds)
+    found, expected = (
+        [log["entropy"] for log in own.trainer.state.log_history[:3]] for own in (ours, stock)
+    )
+    assert found == pytest.approx(expected, rel=1e-5)
+    assert p.skips(ours.positions / stock.positions) == is_masked
+
+
+def test_a_loss_that_stays_in_the_graph_is_computed_once():
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.extend([func] if func is torch.logsumexp else [])
+            return func(*args, **kwargs or {})
+
+    def loss(_, model, inputs):
+        output = model(**inputs)
+        term = torch.logsumexp(output.logits, -1) * inputs["attention_mask"]
+        return output.loss + term.mean()
+
+    calls = m.Tally()
+    with Counting():
+        p.build(p.with_mixin(p.with_loss(loss))).train()
+    assert len(calls) == 5
