@@ -65,7 +65,7 @@ class HeadRunner:
         config = module.config.get_text_config()
         weights = getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 0)
         layers = getattr(config, "num_hidden_layers", None) or 1
-        self._share = weights / (weights + layers * backbone.weights_per_layer)  # of the work
+        self._share_of_work = weights / (weights + layers * backbone.chooser.weights_per_layer)
 
     @property
     def is_possible(self) -> bool:
@@ -117,7 +117,7 @@ class HeadRunner:
         shifts, like = untried[0], next(iter(tensors.values()))
         # On an accelerator, TRL's fused head picks the labelled positions itself.
         is_fused = arguments.get("fused_lm_head") and not like.is_cpu
-        if is_fused or not costs.is_faster([0], like.numel(), self._backbone.floor(like.device)):
+        if is_fused or self._backbone.chooser.is_too_small(like):
             raise Unsupported(Reason.NOT_WORTH_IT)
 
         # The backbone reads the other inputs next, and one copy is one wait.
@@ -147,10 +147,10 @@ class HeadRunner:
             raise Unsupported(Reason.OWN_HEAD)
 
     def _is_worthwhile(self, selection: Selection) -> bool:
-        chosen, floor = selection.chosen, self._backbone.floor(selection.device)
+        chosen, floor = selection.chosen, self._backbone.chooser.floor(selection.device)
         saved = chosen[:, : chosen.shape[1] - selection.shifts].size - chosen.sum()
         # Memory counts too, so the head's share of the work matters only near the floor.
-        share = self._share if floor else 1
+        share = self._share_of_work if floor else 1
         return costs.is_faster([chosen.size - share * saved], chosen.size, floor)
 
     def _run_selected(

@@ -1,0 +1,163 @@
+"""Choose the layouts to try for a backbone's call, and check each of them when that is due."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from transformers import PreTrainedModel
+
+from ..base.ranks import Ranks
+from . import costs, introspection
+from .calls import Call
+from .checks import BackboneCheck
+from .kernels import Card
+from .layouts import Backbone, Flat, Forward, Groups, Layout, Packing
+from .patches import uncompiled
+from .reasons import Reason, Unsupported
+from .state import SkipState
+
+_ABOUT_THE_MODEL = (Reason.DEPENDS_ON_BATCH, Reason.KEEPS_STATE)
+_SIZES = "period, width and source width"  # what a check has covered
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call, and what kind it is of. Under sharding the kind is the same on all ranks."""
+
+    forward: Forward
+    call: Call
+    gaps: str  # empty if the rows are padded only on the right
+    kind: str
+
+
+class LayoutChooser:
+    """Its decisions follow from the call and the history alone, and are alike on all `ranks`."""
+
+    def __init__(self, module: PreTrainedModel, name: str, state: SkipState, ranks: Ranks) -> None:
+        self.weights_per_layer = introspection.weights_per_layer(module)
+        self.refusals: dict[str, Unsupported] = {}  # why the latest call passed over a layout
+        self._module = module
+        self._name = name
+        self._backbone = Backbone(module)
+        self._state = state
+        self._ranks = ranks
+
+    def floor(self, device: torch.device) -> float:
+        if self._state.options.is_forced or not Card.of(device).is_accelerator:
+            return 0
+        return costs.launch_floor(self.weights_per_layer)
+
+    def is_too_small(self, per_position: torch.Tensor) -> bool:
+        """Whether the batch would be no faster even with nothing left to compute."""
+        return not costs.is_faster([0], per_position.numel(), self.floor(per_position.device))
+
+    def candidates(self, request: Request) -> Iterator[tuple[Packing, Layout]]:
+        """From the fastest down, the layouts that haven't failed and that save time."""
+        call, asked = request.call, self._state.options.layout
+        self.refusals = {}
+        for name in ("flat", "groups") if asked == "auto" else (asked,):
+            for counts_tokens in (False, True) if request.gaps else (False,):
+                packing = Packing(name, counts_tokens)
+                if name == "flat" and not self._note_refusal(request, packing):
+                    yield from self._with_sharing(request, packing)
+                if self._note_refusal(request, packing):
+                    continue
+                layout = self._lay_out(packing, call)
+                if not self._is_worthwhile(layout, call):
+                    self.refusals = {}
+                    return
+                yield packing, layout
+                self._note_refusal(request, packing)  # its check may have failed just now
+
+    def _with_sharing(self, request: Request, plain: Packing) -> Iterator[tuple[Packing, Layout]]:
+        call, packing = request.call, replace(plain, shares_prefixes=True)
+        if not self._ranks.any(bool(call.on_host)):
+            return
+        layout = Flat(self._backbone, call, packing)
+        size = getattr(self._module.config, "hidden_size", 1)
+        pays = costs.sharing_pays(layout.segments, layout.shared, size, self.weights_per_layer)
+        if not self._ranks.any(pays) or not self._is_worthwhile(layout, call):
+            return
+        if not self._note_refusal(request, packing):
+            yield packing, layout
+        if self._note_refusal(request, packing) and self._state.layouts.get(self._name) == "flat":
+            self._state.notes.add(
+                f"Prefixes aren't shared, which would save {layout.shared / call.mask.sum():.0%} "
+                f"of a batch's real tokens. {self.refusals['sharing']}",
+                key="no sharing",
+            )
+
+    def _lay_out(self, packing: Packing, call: Call) -> Layout:
+        if packing.layout == "flat":
+            return Flat(self._backbone, call, packing)
+        cost = self._state.options.group_cost
+        if cost is None:
+            cost = 2048 if Card.of(call.device).is_accelerator else 64
+        groups = Groups(self._backbone, call, packing, cost)
+        most, fewest_rows = self._ranks.maximum(len(groups.passes), -call.rows)
+        count = min(most, -fewest_rows)
+        if count == len(groups.passes):
+            return groups
+        return Groups(self._backbone, call, packing, cost, count)
+
+    def _is_worthwhile(self, layout: Layout, call: Call) -> bool:
+        is_faster = costs.is_faster(layout.passes, call.mask.size, self.floor(call.device))
+        return self._ranks.any(is_faster or self._state.checks_any_batch)
+
+    # Checks
+
+    def _key(self, packing: Packing, gaps: str) -> str:
+        feature = "sharing" if packing.shares_prefixes else packing.layout
+        variant = f", {gaps}, {'tokens' if packing.counts_tokens else 'columns'}" if gaps else ""
+        return f"{self._name}: {feature}{variant}"
+
+    def _note_refusal(self, request: Request, packing: Packing) -> bool:
+        """Returns whether there is one. What fails with padding on the right fails for all rows."""
+        for key in (self._name, self._key(packing, ""), self._key(packing, request.gaps)):
+            if refusal := self._state.history.refusal(key):
+                self.refusals["sharing" if packing.shares_prefixes else packing.layout] = refusal
+                return True
+        return False
+
+    def _refuse(self, request: Request, packing: Packing, error: Unsupported) -> None:
+        key = self._name if error.reason in _ABOUT_THE_MODEL else self._key(packing, request.gaps)
+        self._state.history.refuse(key, error)
+
+    def refuse_sharing(self, error: Unsupported) -> None:
+        self._state.history.refuse(self._key(Packing("flat", shares_prefixes=True), ""), error)
+
+    def passes_check(self, request: Request, packing: Packing, layout: Layout) -> bool:
+        """A check is due once in each period, and for a batch that is larger than any checked."""
+        state, call = self._state, request.call
+        kind = f"{self._key(packing, request.gaps)}; {request.kind}"
+        key, tokens_key = f"{kind}; {_SIZES}", f"{kind}; tokens"
+        sizes = state.period, call.width, call.source_width
+        is_first, is_due, is_larger = self._ranks.maximum(
+            key not in state.history.passed,
+            state.history.is_due(key, *sizes),
+            state.history.is_due(tokens_key, layout.token_map.tokens),
+        )
+        if not (is_first or is_due or is_larger):
+            return True
+        # Two rows alone might share nothing, and groups must be as many as in training.
+        is_whole = is_larger or packing != Packing("flat", packing.counts_tokens)
+        check = BackboneCheck(self._module, uncompiled(request.forward), self._ranks)
+        lay_out = partial(self._lay_out, packing)
+        try:
+            tolerance = check.run(call, lay_out, layout if is_whole else None, bool(is_first))
+        except Unsupported as error:
+            self._refuse(request, packing, error)
+            return False
+        state.tolerance = max(state.tolerance, tolerance)
+        state.history.record(key, *sizes)
+        state.history.record(tokens_key, layout.token_map.tokens)
+        return True
+
+    def forget_narrower_checks(self, call: Call) -> None:
+        """A wider batch that runs unchecked may change the backbone, as under dynamic RoPE."""
+        (width,) = self._ranks.maximum(call.width)
+        passed = self._state.history.passed
+        for key in list(passed):
+            if key.startswith(f"{self._name}:") and key.endswith(_SIZES) and passed[key][1] < width:
+                del passed[key]
