@@ -122,10 +122,12 @@ class PlannedBatchSampler(Sampler[list[int]]):
     def replan(self, settings: Settings) -> None:
         if settings != self.planner.settings:
             _check_has_lengths(self.planner.table, settings)
-            was_loaded, planner = self.cursor.is_loaded, self.planner.under(settings)
+            before, planner = self.cursor, self.planner.under(settings)
             self.cursor = Cursor(Position.start(planner, self.epoch))
-            if was_loaded:
-                self.cursor.load(restore(planner, self._loaded, self._stride))
+            if before.is_loaded:
+                # A loader moves the cursor without a state of ours.
+                state = self._loaded or before.position.state_dict()
+                self.cursor.load(restore(planner, state, self._stride))
 
     def bind(self, placement: job.Placement, settings: Settings) -> None:
         """Take the job's ranks and the collator's settings from a loader that marks fillers."""

@@ -228,6 +228,27 @@ def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks_with_the_same_steps
     assert steps(alone) == steps(*rest)
 
 
+def _until(kind, folder, rows_per_batch, stop):
+    options = {**SGD, "max_steps": 5, "save_strategy": "steps", "save_steps": 100}
+    args = m.arguments(folder, **options | {"per_device_train_batch_size": rows_per_batch})
+    trainer = kind(m.llama(), args, m.collate, m.text_rows(LENGTHS[:36]))
+    trainer.add_callback(m.StopAt(stop))
+    trainer.train(resume_from_checkpoint=stop is None or None)
+    return m.weights_of(trainer.model)
+
+
+@pytest.mark.parametrize(
+    ("first", "ranks", "stop"),
+    [(SortishTrainer, 1, 2), (SortishTrainer, 1, 3), (tf.Trainer, 1, 1), (tf.Trainer, 2, 2)],
+)
+def test_a_run_that_was_not_balanced_resumes_on_two_ranks_that_are(first, ranks, stop, tmp_path):
+    whole = _until(tf.Trainer, tmp_path / "whole", 12, 5)
+    start = first, tmp_path, 12 // ranks, stop
+    on_ranks(ranks, _until, *start) if ranks > 1 else _until(*start)
+    for weights in on_ranks(2, _until, SortishTrainer, tmp_path, 6, None):
+        np.testing.assert_allclose(weights, whole, atol=1e-5)
+
+
 class Sampling(tf.Trainer):
     def _get_train_sampler(self, train_dataset=None):
         return torch.utils.data.WeightedRandomSampler(LENGTHS, 24, generator=torch.manual_seed(1))
