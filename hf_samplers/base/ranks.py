@@ -44,6 +44,10 @@ class Ranks:
     def size(self) -> int:
         return 1 if self.group is None else dist.get_world_size(self.group)
 
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else dist.get_rank(self.group)
+
     def gather(self, value: T) -> list[T]:
         """Each rank's value."""
         if self.group is None:

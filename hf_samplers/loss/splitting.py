@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from ..base.dry_run import NoRandomness, in_eval_mode, is_out_of_memory
 from ..base.ranks import Ranks
@@ -19,7 +20,8 @@ from .counts import GIVEN, SHIFTED, count_items, likely_units
 from .sample import Sample
 
 # What to pass as num_items_in_batch: Trainer's count, twice that, none, or this number.
-Items = Literal["stock", "double", "none"] | int
+# "across ranks" is Trainer's count too, with average_tokens_across_devices as the user set it.
+Items = Literal["stock", "double", "none", "across ranks"] | int
 
 _SHAKEN_TENSORS, _SHAKEN_UP_TO = 3, 2**22
 _MOST_ROWS = 4  # in a part
@@ -39,6 +41,9 @@ class LossRule:
     uses_count: bool = False  # it is a sum divided by num_items_in_batch
     recounts: bool = False  # Trainer's count is not the one that makes it the model's own mean
     reason: str = ""  # why it isn't exact
+    # Averaging the ranks' gradients shrinks a sum. Some losses make up for that, and some don't.
+    times_ranks: bool = False  # it does, even where Trainer is told not to count across ranks
+    lacks_ranks: bool = False  # it never does, so the stock gradient is too small
 
     @property
     def is_exact(self) -> bool:
@@ -55,6 +60,8 @@ class UsersLoss:
     compute: Callable[[Any, Items], torch.Tensor]
     dry_run: Callable[[], AbstractContextManager]  # undoes what `compute` changes
     is_custom: bool = True  # else it is the own loss of a model from Transformers
+    ranks: int = 1  # with batches of their own, whose gradients Trainer averages
+    counts_across_ranks: bool = True
 
 
 def find_rule(loss: UsersLoss, sample: Sample, asked: str, label_key: str) -> LossRule:
@@ -125,6 +132,20 @@ class _NotesWeightedMean(NoRandomness):
         return super().__torch_function__(func, types, args, kwargs)
 
 
+class _WithoutFactor(TorchFunctionMode):
+    """Wherever a single number is multiplied or divided by this integer, that is left out."""
+
+    def __init__(self, factor: int) -> None:
+        super().__init__()
+        self._factor = factor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").strip("_").removeprefix("r").removeprefix("i")
+        if name in ("mul", "div", "truediv") and torch.is_tensor(args[0]) and args[0].numel() == 1:
+            args = [1 if type(one) is int and one == self._factor else one for one in args]
+        return func(*args, **kwargs or {})
+
+
 class _NoEvidence(Exception):
     pass
 
@@ -159,7 +180,29 @@ class _SplitCheck:
         rule = self._judge_parts(units, wide, others, short)
         if rule.splits and not math.isclose(self._value([wide], calls=2), alone, rel_tol=1e-5):
             raise _NoEvidence("it changes from one call to the next")
-        return rule
+        if not rule.splits or self._loss.ranks == 1:
+            return rule
+        if self._loss.is_custom and self._looks_across_ranks(wide, [*others, *short], rule.unit):
+            return self._refusal("it depends on the other ranks' batches")
+        return self._with_rank_factor(rule, wide)
+
+    def _looks_across_ranks(self, row: int, others: list[int], unit: str) -> bool:
+        """As a loss does that gathers its own count. In all other dry runs the ranks agree."""
+        other = max(
+            others, key=lambda one: abs(self._count([one], unit) - self._count([row], unit))
+        )
+        beside = self._value([row], elsewhere=other)
+        return not math.isclose(beside, self._value([row]), rel_tol=1e-4)
+
+    def _with_rank_factor(self, rule: LossRule, row: int) -> LossRule:
+        loss, alone = self._loss, self._value([row])
+        if not (loss.counts_across_ranks if rule.uses_count else rule.unit == "sum"):
+            return rule
+        if math.isclose(self._value([row], "across ranks"), loss.ranks * alone, rel_tol=1e-2):
+            return rule
+        without = self._value([row], without=loss.ranks) if loss.is_custom else alone
+        times_ranks = math.isclose(loss.ranks * without, alone, rel_tol=1e-2)
+        return replace(rule, times_ranks=times_ranks, lacks_ranks=not times_ranks)
 
     def _judge_parts(
         self, units: list[str], wide: int, others: list[int], short: list[int]
@@ -261,18 +304,29 @@ class _SplitCheck:
         self._resting = list(self._loss.model.modules())
         return self._value(rows)
 
-    def _value(self, rows: list[int], items: Items = "stock", calls: int = 1) -> float:
-        """The loss of the last of `calls` in a row. It is rank 0's, so all take the same turns."""
-        key = (*rows, None, items, calls)
+    def _value(
+        self,
+        rows: list[int],
+        items: Items = "stock",
+        calls: int = 1,
+        elsewhere: int | None = None,
+        without: int = 1,
+    ) -> float:
+        """The loss of the last of `calls` in a row. It is rank 0's, so all take the same turns.
+
+        The other ranks get the row `elsewhere`, if given. `without` is a factor to leave out.
+        """
+        key = (*rows, None, items, calls, elsewhere, without)
         if key not in self._known:
-            outcomes = self._ranks.gather(self._attempt(rows, items, calls))
+            own = [elsewhere] if elsewhere is not None and self._ranks.rank else rows
+            outcomes = self._ranks.gather(self._attempt(own, items, calls, without))
             for outcome in sorted(outcomes, key=lambda one: isinstance(one, _NoEvidence)):
                 if isinstance(outcome, Exception):
                     raise outcome
             self._known[key] = outcomes[0]
         return self._known[key]
 
-    def _attempt(self, rows: list[int], items: Items, calls: int) -> Any:
+    def _attempt(self, rows: list[int], items: Items, calls: int, without: int) -> Any:
         loss = self._loss
         try:
             batches = [self._sample.part(rows) for _ in range(calls)]
@@ -282,6 +336,7 @@ class _SplitCheck:
                 in_eval_mode(self._resting),
                 torch.no_grad(),
                 self._mode,
+                _WithoutFactor(without) if without > 1 else nullcontext(),
             ):
                 return [float(loss.compute(batch, items).mean()) for batch in batches][-1]
         except Exception as error:  # the user's code may need what only a real step has

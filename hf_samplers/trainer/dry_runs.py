@@ -55,11 +55,15 @@ def trainer_dry_run(trainer: Trainer, model: nn.Module) -> Iterator[Snapshot]:
 def batch_loss(trainer: Trainer, model: nn.Module, members: int, batch: Any, items: Items) -> Any:
     """The loss of a batch that is a step by itself."""
     device = trainer.args.device
+    across_ranks = items == "across ranks" and trainer.args.average_tokens_across_devices
 
     def computed(count: Any) -> Any:
         if count is not None:
             count = torch.as_tensor(count, device=device) * (2 if items == "double" else 1)
-        with trainer.compute_loss_context_manager():
+        with (
+            overriding(trainer.args, average_tokens_across_devices=across_ranks),
+            trainer.compute_loss_context_manager(),
+        ):
             inputs = trainer._prepare_inputs(send_to_device(batch, device))  # noqa: SLF001 - see hooks
             return trainer.compute_loss(model, inputs, num_items_in_batch=count)
 
@@ -92,7 +96,8 @@ class LossRules:
         entry = saved.get("loss_rule")
         if old := saved.get("findings"):  # as the second release saved it
             entry = {"asked": [old["asked"][1], old["asked"][4]], "rule": old["loss"]}
-        if entry and entry["rule"] and entry["asked"] == self._asked:
+        is_same_world = entry and entry.get("ranks", world.size) == world.size
+        if entry and entry["rule"] and entry["asked"] == self._asked and is_same_world:
             self.for_training = LossRule(**entry["rule"])
 
     def _bare_model(self) -> nn.Module:
@@ -106,7 +111,8 @@ class LossRules:
         return self._bare_model() is self._model and self._options() == self._asked
 
     def to_dict(self) -> dict[str, Any]:
-        return {"asked": self._asked, "rule": self.for_training and asdict(self.for_training)}
+        rule = self.for_training and asdict(self.for_training)
+        return {"asked": self._asked, "ranks": self._world.size, "rule": rule}
 
     def find_for_training(self, sample: Sample) -> LossRule:
         """Call it on every rank."""
@@ -127,7 +133,13 @@ class LossRules:
         trainer, names = self._trainer, self._trainer.label_names
         compute = partial(batch_loss, trainer, model, self._world.members)
         loss = UsersLoss(
-            model, compute, partial(trainer_dry_run, trainer, model), has_custom_loss(trainer)
+            model,
+            compute,
+            partial(trainer_dry_run, trainer, model),
+            has_custom_loss(trainer),
+            # The members of a tensor-parallel group can't be given different rows.
+            self._world.size if self._world.members == 1 else 1,
+            trainer.args.average_tokens_across_devices,
         )
         asked = option(trainer.args, "loss_unit").replace("none", "auto")
         label_key = "labels" if "labels" in names or not names else str(names[0])

@@ -103,7 +103,8 @@ class Evaluator:
                     trainer.accelerator.gather(loss).view(world.size, -1)[world.rank].mean() * parts
                 )
         per_row = rows if rule.unit == "sum" and not self._loader.keeps_row_order else 1
-        mean = None if loss is None else loss.item() / per_row
+        ranks = world.size if rule.times_ranks and rule.uses_count else 1
+        mean = None if loss is None else loss.item() / per_row / ranks
         return _Result(batch.ids, mean, count), loss, logits, labels
 
     def _note(self, results: list[_Result]) -> list[_Result]:

@@ -1,7 +1,7 @@
 """Weigh each batch's loss, so that a step's gradient is that of one big batch."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import numpy as np
@@ -77,14 +77,13 @@ class LossWeighter:
             else:
                 across_ranks = trainer.args.average_tokens_across_devices
                 stack.enter_context(overriding(trainer.args, average_tokens_across_devices=False))
-                if self._own_step and not self._rule.uses_count and _is_declarable(trainer):
-                    stack.enter_context(overriding(trainer, loss_is_scaled_for_ga=False))
-                    declared = False
-                else:
-                    declared = getattr(trainer, "loss_is_scaled_for_ga", None) is True
+                declared = getattr(trainer, "loss_is_scaled_for_ga", None)
+                if self._own_step and not self._rule.uses_count and declared is None:
+                    stack.enter_context(_dividing_by_the_accumulation(trainer))
                 num_items_in_batch, factor = self._scaling(
-                    trainer, batch, num_items_in_batch, across_ranks, declared
+                    trainer, batch, num_items_in_batch, across_ranks, declared is True
                 )
+                factor /= self._world.size if self._rule.times_ranks else 1
             if factor != 1 or self._world.size > 1:
                 accelerator = BatchAccelerator(trainer.accelerator, batch.is_filler, factor)
                 stack.enter_context(overriding(trainer, accelerator=accelerator))
@@ -128,8 +127,11 @@ class LossWeighter:
         return items, batch.weight * (rounds if is_divided else divisor)
 
 
-def _is_declarable(trainer: Trainer) -> bool:
-    return getattr(trainer, "loss_is_scaled_for_ga", False) is None
+def _dividing_by_the_accumulation(trainer: Trainer) -> AbstractContextManager:
+    """Trainer's own `training_step` then scales a mean as a hand-written one does."""
+    if hasattr(trainer, "loss_is_scaled_for_ga"):
+        return overriding(trainer, loss_is_scaled_for_ga=False)
+    return overriding(trainer, model_accepts_loss_kwargs=False)  # in older Transformers
 
 
 def _divisor(trainer: Trainer, items: Any, rounds: int) -> int:

@@ -50,6 +50,13 @@ def plan_run(facts: RunFacts) -> RunPlan:
 
 def _weighting_note(facts: RunFacts, plan: RunPlan) -> str | None:
     rule = plan.rule
+    if plan.weighs and rule.times_ranks:
+        return "The loss is multiplied by the number of ranks, so that isn't done a second time."
+    if plan.weighs and rule.lacks_ranks:
+        return (
+            "The loss is a sum, so the ranks' gradients are added up, which gives one big batch's. "
+            'The stock Trainer averages them; loss_unit="none" keeps its way.'
+        )
     is_as_stock = rule.unit == "sum" or (rule.uses_count and not rule.recounts)
     if is_as_stock or not (plan.weighs and facts.stock_steps and facts.batches_per_step > 1):
         return None

@@ -21,6 +21,8 @@ JOINT = LossRule("rows", splits=False, reason="rows look at each other")
         (True, MEAN, "auto", True, "sum", "Batches are weighted", None),
         (True, COUNTED, "auto", True, "sum", None, None),
         (True, replace(COUNTED, recounts=True), "auto", True, "sum", "Batches are weighted", None),
+        (True, replace(COUNTED, times_ranks=True), "auto", True, "sum", "The loss is multi", None),
+        (True, replace(COUNTED, lacks_ranks=True), "auto", True, "sum", "The loss is a sum", None),
         (True, MEAN, "none", False, None, None, None),
         (True, PADDED, "auto", False, None, "The stock scaling", None),
         (True, UNKNOWN, "auto", False, None, "The stock scaling", None),
