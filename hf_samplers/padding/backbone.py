@@ -131,7 +131,8 @@ class BackboneRunner:
         if self.chooser.refusals:
             raise list(self.chooser.refusals.values())[-1]
         self.chooser.forget_narrower_checks(call)
-        lacks_mask = arguments.get("attention_mask") is None and call.rows > 1
+        needs_mask = call.rows > 1 and not call.source_width  # a decoder goes by its labels
+        lacks_mask = needs_mask and arguments.get("attention_mask") is None
         raise Unsupported(Reason.NO_MASK if lacks_mask else Reason.NOT_WORTH_IT)
 
     def _run_packed(

@@ -24,7 +24,7 @@ from .head import HeadRunner, Selection, has_language_head
 from .layouts import Forward
 from .outputs import CACHES
 from .patches import Handler, Patch, by_name, uncompiled
-from .reasons import Reason
+from .reasons import Reason, Unsupported
 from .state import SkipOptions, SkipState
 
 
@@ -101,6 +101,13 @@ class Dispatcher:
         """Whether the memory of a pass follows its real tokens, as far as is known."""
         is_off = bool(self.state.layouts) and self.layout == "off"
         return not is_off and any(head.is_possible for head in self.heads.values())
+
+    def give_up_heads(self, reason: Reason) -> bool:
+        """Run them on all positions from now on. Returns whether that changes anything."""
+        heads = [head for head in self.heads.values() if head.is_possible]
+        for head in heads:
+            head.refuse(Unsupported(reason))
+        return bool(heads)
 
     def check_forced_layout(self) -> None:
         asked, error = self.state.options.layout, self.state.last_error

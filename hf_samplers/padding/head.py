@@ -175,11 +175,14 @@ class HeadRunner:
         if not (state.in_dry_run or state.in_evaluation):
             state.notes.add(f"The head also runs on the positions without labels. {error}")
 
-    def _note_misuse(self) -> None:
-        error = Unsupported(Reason.LOGITS_GRADIENT)
+    def refuse(self, error: Unsupported) -> None:
         for shifts in self._shifts:
             self._state.history.refuse(self._key(shifts), error)
         self._state.notes.add(f"The head runs on all positions. {error}", key="head")
+
+    def _note_misuse(self) -> None:
+        error = Unsupported(Reason.LOGITS_GRADIENT)
+        self.refuse(error)
         self._state.watch.spoil(f"{error} This step can't be run again, and later ones are right.")
 
     def _fall_back(

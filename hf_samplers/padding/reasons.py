@@ -50,7 +50,7 @@ class Reason(Enum):
     )
     NO_GRADIENT = (
         "A pass without gradients returns values for padded positions, where no use can be watched",
-        "Evaluate only the loss, or return one value for each row",
+        "In an evaluation, ask only for the loss or for one value for each row",
     )
     REPEATED_PASS = (
         "A pass with dropout repeats one that ran padded, and must draw the same masks",
@@ -63,7 +63,7 @@ class Reason(Enum):
     )
     READS_WITHOUT_GRADIENT = (
         "A weight, a target or a metric is made from detached outputs at padded positions",
-        "Mask those positions before they are summed up or leave torch",
+        "Mask those positions before they are summed up, kept or leave torch",
     )
     DETACHED = (
         "The loss uses the backbone's output without its gradient, so that use can't be watched",
@@ -87,6 +87,10 @@ class Reason(Enum):
     LOGITS_GRADIENT = (
         "Your code takes or changes the gradient of the logits",
         "Compute the loss from the logits yourself, without passing labels to the model",
+    )
+    LOGITS_COMPILED = (
+        "Your code passes the logits to a function that is compiled with fullgraph=True",
+        "Compile it without that option",
     )
     LOGITS_READ = "Your code reads the logits", "Read them only in evaluation"
 

@@ -27,10 +27,12 @@ from .host import upload
 from .outputs import tensors_of
 
 # These hand a tensor's values to Python, where nothing can follow them.
-_READS = {"item", "tolist", "numpy", "__array__", "__format__"}
+_READS = {"item", "tolist", "numpy", "__array__", "__format__", "__repr__"}
 _READS |= {"__bool__", "__float__", "__index__", "__int__"}
 # In the second play, padded positions are multiplied by this: other maxima, norms and confidences.
-_OTHER = -8.0
+# If that overflows, as half precision does, there is a third.
+_OTHER, _MILDER = -8.0, -1.0
+_LARGEST_COPY = 2**20  # elements. Larger tensors, such as weights, are seldom changed in a step
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,12 @@ class _Operation:
     results: list[_Slot]
     autocast: tuple[str, torch.dtype, bool]
 
-    def play(self, values: dict[_Slot, Any]) -> list[Tensor]:
-        """Nothing, if random values don't fit a size that Python took from the real ones."""
+    @property
+    def inputs(self) -> list[_Slot]:
+        return [one for one in tree_leaves(self.arguments) if isinstance(one, _Slot)]
+
+    def play(self, values: dict[_Slot, Any]) -> list[Tensor] | None:
+        """None, if random values don't fit a size that Python took from the real ones."""
         # Copies, since an operation may write into an argument or return a view of it.
         arguments = tree_map_only(Tensor, Tensor.clone, self.arguments)
         arguments = tree_map_only(torch.Generator, lambda _: None, arguments)
@@ -62,7 +68,7 @@ class _Operation:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            return []
+            return None
 
 
 class Tape(TorchFunctionMode):
@@ -82,7 +88,8 @@ class Tape(TorchFunctionMode):
         self._operations: list[_Operation] = []
         self._starts: set[_Slot] = set()
         self._ends: set[_Slot] = set()  # the losses, and what Python has read
-        self._shapes: set[tuple[int, ...]] = set()  # how the shapes of per-position tensors begin
+        # Memory that was written to, perhaps through a view that is gone, such as `buffer.data`.
+        self._written = WeakIdKeyDictionary()
         self._features: set[str] = set()
         self.has_left_the_graph = False
 
@@ -107,8 +114,6 @@ class Tape(TorchFunctionMode):
 
     def follow(self, output: Tensor, skipped: np.ndarray) -> None:
         """`output` has a vector or a number for each position of `skipped`."""
-        rows, width = skipped.shape
-        self._shapes |= {(rows, width), (rows, width - 1), (rows * width,), (rows * (width - 1),)}
         draw = partial(_random_output, output.shape, output.dtype, output.device, skipped)
         self._starts.update(self._record(draw, ((_FACTOR,), {}), [output]))
 
@@ -125,24 +130,37 @@ class Tape(TorchFunctionMode):
         if name == "backward" and not self.has_left_the_graph:
             self._clear()  # the watch sees it all, so the backward pass may have the memory
         elif name == "backward" or name in _READS:
+            self._note_read(tensors)
+        elif func == Tensor.data.__set__ and args[1] in self._slots:  # type: ignore[attr-defined]
+            self._record(Tensor.detach, ((args[1],), {}), [args[0]])
             self.has_left_the_graph = True
-            self._ends.update(self._record(_copies, ((tensors,), {}), tensors, follows=False))
+            return func(*args, **kwargs)
         versions = list(map(version_of, others))
         result = func(*args, **kwargs)
         written = [t for t, old in zip(others, versions, strict=True) if version_of(t) != old]
         results = tensors_of(result)
-        if (results or written or name == "__setitem__") and _can_be_played(func, name):
-            if written:
-                self._record(_copies, ((written,), {}), written)
+        if any(one.is_nested or one.layout != torch.strided for one in results):
+            self._note_read(tensors)  # few operations work on such a tensor, so it isn't followed
+        elif (results or written or name == "__setitem__") and _can_be_played(func, name):
+            for one in written:
+                slots = self._record(_copies, (([one],), {}), [one])
+                self._written.setdefault(one.untyped_storage(), []).extend(slots)
             self._record(func, (args, kwargs), results)
-            self._features.add(f"{name} {[not one for one in given if type(one) is float]}")
+            self._features.add(f"{name} {_zero_coefficients(given, others)}")
             self.has_left_the_graph |= not all(one.requires_grad for one in results + written)
         return result
+
+    def _note_read(self, tensors: list[Tensor]) -> None:
+        followed = [one for one in tensors if one in self._slots]
+        self.has_left_the_graph = True
+        self._ends.update(self._record(_copies, ((followed,), {}), followed, follows=False))
 
     def _record(
         self, function: Any, arguments: Any, results: list[Tensor], follows: bool = True
     ) -> list[_Slot]:
-        arguments = tree_map_only(Tensor, lambda one: self._slots.get(one, one), arguments)
+        arguments = tree_map_only(
+            Tensor, lambda t: self._slots.get(t) or _as_it_is_now(t), arguments
+        )
         slots = [_Slot(self._count + 1 + index) for index in range(len(results))]
         self._count += len(slots)
         if follows:
@@ -154,35 +172,36 @@ class Tape(TorchFunctionMode):
         return slots
 
     def reads_padding(self) -> bool:
-        """Whether it decides a loss, a size, what Python has read, or a summary that is kept.
-
-        A kept tensor that still has its positions is the user's to mask.
-        """
-        kept = {slot for tensor, slot in self._slots.items() if self._is_summary(tensor)}
-        ends = self._ends | kept
-        (first, shapes), (second, other_shapes) = self._play(1.0, ends), self._play(_OTHER, ends)
-        return shapes != other_shapes or not all(_agree(first[s], second[s]) for s in first)
-
-    def _is_summary(self, tensor: Tensor) -> bool:
-        has_positions = any(tensor.shape[: len(start)] == start for start in self._shapes)
-        return not (has_positions or tensor.requires_grad)
+        """Whether it decides a loss, a size, what Python has read, or a tensor that is kept."""
+        ends = self._ends.union(*self._written.values())
+        ends |= {slot for tensor, slot in self._slots.items() if not tensor.requires_grad}
+        first, shapes = self._play(1.0, ends)
+        for factor in (_OTHER, _MILDER):
+            second, other_shapes = self._play(factor, ends)
+            if shapes != other_shapes or not all(_agree(first[s], second[s]) for s in first):
+                return True
+            if all(one.isfinite().all() for one in second.values()):
+                break
+        return False
 
     def _play(self, factor: float, ends: set[_Slot]) -> tuple[dict[_Slot, Any], list[Any]]:
         """The values of the `ends`, and the shapes of each operation's results."""
         last_use = dict.fromkeys(self._starts, -1)
         for index, operation in enumerate(self._operations):
-            slots = (one for one in tree_leaves(operation.arguments) if isinstance(one, _Slot))
-            last_use.update(dict.fromkeys(slots, index))
+            last_use.update(dict.fromkeys(operation.inputs, index))
         last_use.update(dict.fromkeys(ends, len(self._operations)))
         values: dict[_Slot, Any] = {_FACTOR: factor}
-        shapes = []
+        shapes: list[Any] = []
         with fork_rng(0, self._device), torch.no_grad():
             for index, operation in enumerate(self._operations):
                 if any(last_use.get(slot) == -1 for slot in operation.results):
                     continue  # an output that nobody has used
                 results = operation.play(values)
-                shapes.append([one.shape for one in results])
-                values.update(zip(operation.results, results, strict=False))
+                if results is None and all(slot in values for slot in operation.inputs):
+                    # What follows from it is unknown, so its inputs must agree.
+                    last_use.update(dict.fromkeys(operation.inputs, len(self._operations)))
+                shapes.append([one.shape for one in results or ()])
+                values.update(zip(operation.results, results or (), strict=False))
                 values = {slot: v for slot, v in values.items() if last_use.get(slot, -1) > index}
         return values, shapes
 
@@ -191,10 +210,26 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
     return [one.clone() for one in tensors]
 
 
+def _as_it_is_now(tensor: Tensor) -> Tensor:
+    """Labels and masks are often changed in place after their first use."""
+    return tensor if tensor.requires_grad or tensor.numel() > _LARGEST_COPY else tensor.clone()
+
+
+def _zero_coefficients(arguments: list[Any], constants: list[Tensor]) -> list[bool]:
+    """Only those on the host, since reading one on a device would wait for it."""
+    numbers: list[Any] = [one for one in arguments if type(one) is float]
+    numbers += [one for one in constants if one.is_cpu and not one.ndim]
+    return [not one for one in numbers]
+
+
 def _can_be_played(function: Any, name: str) -> bool:
-    """Other ranks wouldn't join an exchange, and `empty_like` has no values."""
+    """Other ranks wouldn't join an exchange, `empty_like` has no values, and a play has no graph.
+
+    The watch sees what `torch.autograd.grad` reads.
+    """
     module = getattr(function, "__module__", None) or ""
-    return not module.startswith(("torch.distributed", "torch._ops")) and "empty" not in name
+    unplayable = "torch.distributed", "torch._ops", "torch.autograd"
+    return not module.startswith(unplayable) and "empty" not in name
 
 
 def _random_output(

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from accelerate.utils import release_memory
 from torch import nn
+from torch._dynamo.exc import Unsupported as GraphBreak
 from transformers import Trainer
 
 from ..base.overrides import overriding
@@ -18,6 +19,7 @@ from ..base.rng import GlobalGenerators
 from ..base.snapshot import Snapshot, version_of
 from ..padding.dispatch import Dispatcher
 from ..padding.host import HostCopies
+from ..padding.reasons import Reason
 from ..padding.state import Work
 from ..padding.watch import READS_PLACEHOLDERS
 from .dry_runs import untouched_by_a_loss
@@ -120,6 +122,8 @@ class StepRunner:
         # Code that asks for the gradient of the logits fails on every rank alike.
         is_spoiled = self._state.watch.is_spoiled
         self._state.watch.clear()
+        if isinstance(error, GraphBreak):  # a compiler can't trace the lazy logits
+            return self._dispatcher.give_up_heads(Reason.LOGITS_COMPILED)
         return is_spoiled
 
     def _begin(self) -> None:

@@ -51,6 +51,32 @@ def by_a_size(logits, keep):
     return len(logits[(logits[..., 5] > 0) & keep.bool()]) / 50
 
 
+def by_a_mask_that_changes_later(logits, keep):
+    keep = keep.float()
+    weight = (logits.detach().std(-1) * keep).mean() * 10
+    keep.copy_(keep.flip(0) if keep.min() == 0 else 0)
+    return weight
+
+
+def through_a_size_from_python(logits, keep):
+    chosen = (logits.argmax(-1) > -1) & keep.bool()
+    chosen[:, 0] = logits[:, 0, 5] > logits[:, 0, 6]
+    return 10 * logits.detach().std(-1)[chosen].view(int(chosen.sum()), 1).mean()
+
+
+def through_text(logits, keep):
+    return 10 * float(repr((logits.detach().std(-1) * keep).mean())[7:-1])
+
+
+def in_half_precision(logits, keep):
+    chances = logits.detach()[keep.bool()].half().softmax(-1)
+    return 30 * (4 + (chances * chances.log()).sum(-1).float().mean()).abs()
+
+
+def through_a_sparse_tensor(logits, keep):
+    return 10 * (logits.detach().std(-1) * keep).to_sparse().sum() / keep.numel()
+
+
 WEIGHTS = [
     by_confidence,
     without_gradients,
@@ -59,6 +85,11 @@ WEIGHTS = [
     through_numpy,
     in_place,
     by_a_size,
+    by_a_mask_that_changes_later,
+    through_a_size_from_python,
+    through_text,
+    in_half_precision,
+    through_a_sparse_tensor,
 ]
 
 
@@ -85,9 +116,10 @@ def test_a_weight_that_starts_between_two_checks_makes_its_step_run_again(caplog
     assert "At step 6, skip_padding: off. A weight, a target or a metric" in caplog.text
 
 
-def test_a_term_whose_coefficient_leaves_zero_between_two_checks():
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_a_term_whose_coefficient_leaves_zero_between_two_checks(kind):
     def loss(trainer, model, inputs):
-        output, coefficient = model(**inputs), 10.0 * (trainer.state.global_step >= 5)
+        output, coefficient = model(**inputs), kind(10.0 * (trainer.state.global_step >= 5))
         return output.loss * (1 + coefficient * output.logits.detach().std())
 
     share = shares(loss=loss, max_steps=7)
@@ -125,9 +157,9 @@ def test_a_tape_never_repeats_an_exchange_between_ranks():
 class Centred(nn.Module):
     """A head with randomness, statistics and a centre that only later steps read."""
 
-    def __init__(self, is_masked):
+    def __init__(self, is_masked, update):
         super().__init__()
-        self.backbone, self.is_masked = m.bert().bert, is_masked
+        self.backbone, self.is_masked, self.update = m.bert().bert, is_masked, update
         self.norm, self.head = nn.BatchNorm1d(16), nn.Linear(16, 3)
         self.generator = torch.Generator().manual_seed(0)
         self.register_buffer("centre", torch.zeros(16))
@@ -139,13 +171,23 @@ class Centred(nn.Module):
         first = first * torch.bernoulli(first.detach().sigmoid(), generator=self.generator)
         self.calls.type_as(states).add_(1)
         seen = states[attention_mask.bool()] if self.is_masked else states.flatten(0, 1)
-        self.centre.lerp_(seen.detach().mean(0), 0.5)
+        self.update(self.centre, seen.detach().mean(0))
         return {"loss": F.cross_entropy(self.head(first), labels)}
 
 
 @pytest.mark.parametrize("is_masked", [False, True])
-def test_what_a_head_keeps_holds_no_placeholder_and_playing_the_tape_leaves_no_trace(is_masked):
-    kinds, model = (tf.Trainer, p.with_mixin(tf.Trainer)), partial(Centred, is_masked)
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda centre, mean: centre.lerp_(mean, 0.5),
+        lambda centre, mean: centre.data.mul_(0.5).add_(mean / 2),
+        lambda centre, mean: centre[:8].copy_(mean[:8]),
+        lambda centre, mean: setattr(centre, "data", (centre + mean) / 2),
+    ],
+    ids=["itself", "its data", "a view", "new data"],
+)
+def test_what_a_head_keeps_holds_no_placeholder_and_the_tape_leaves_no_trace(is_masked, update):
+    kinds, model = (tf.Trainer, p.with_mixin(tf.Trainer)), partial(Centred, is_masked, update)
     stock, ours = (p.run(p.build(kind, model, p.CLASSES)) for kind in kinds)
     p.assert_same(ours, stock)
     torch.testing.assert_close(*(dict(own.trainer.model.named_buffers()) for own in (ours, stock)))
@@ -157,8 +199,7 @@ def test_what_a_head_keeps_holds_no_placeholder_and_playing_the_tape_leaves_no_t
 def test_a_logged_metric_is_the_stock_one(model, is_masked):
     def loss(trainer, model, inputs):
         output = model(**inputs)
-        trainer.latest = output.logits.detach()  # whoever keeps all positions must mask them
-        entropy = torch.distributions.Categorical(logits=trainer.latest).entropy()
+        entropy = torch.distributions.Categorical(logits=output.logits.detach()).entropy()
         entropy = entropy[inputs["labels"] >= 0] if is_masked else entropy
         trainer.log({"entropy": entropy.mean().item()})
         return output.loss
@@ -170,6 +211,48 @@ def test_a_logged_metric_is_the_stock_one(model, is_masked):
     )
     assert found == pytest.approx(expected, rel=1e-5)
     assert p.skips(ours.positions / stock.positions) == is_masked
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_outputs_that_are_kept_for_the_next_step(is_masked):
+    def loss(trainer, model, inputs):
+        output, earlier = model(**inputs), getattr(trainer, "bank", torch.zeros(1))
+        logits = output.logits.detach()
+        trainer.bank = logits[inputs["attention_mask"].bool()] if is_masked else logits
+        return output.loss * (1 + 10 * earlier.square().mean())
+
+    assert p.skips(shares(loss=loss, max_steps=3)) == is_masked
+
+
+def test_a_scratch_tensor_may_hold_padded_positions_that_are_masked_later():
+    def loss(_, model, inputs):
+        output, spread = model(**inputs), torch.zeros(inputs["labels"].shape)
+        spread[:, 1:] = output.logits.detach()[:, 1:].std(-1)
+        return output.loss * 10 * spread[inputs["labels"] >= 0].mean()
+
+    assert p.skips(shares(loss=loss, max_steps=3))
+
+
+def test_nested_and_sparse_tensors_of_real_positions_may_be_kept():
+    def loss(trainer, model, inputs):
+        output, lengths = model(**inputs), inputs["attention_mask"].sum(1)
+        rows = [row[:length] for row, length in zip(output.logits.detach(), lengths, strict=True)]
+        trainer.kept = torch.nested.as_nested_tensor(rows), rows[0].to_sparse()
+        return output.loss
+
+    assert p.skips(shares(loss=loss, max_steps=3))
+
+
+def test_a_function_that_is_compiled_as_one_graph_gets_plain_logits():
+    @torch.compile(fullgraph=True, backend="eager", dynamic=True)
+    def confidence(logits, mask):
+        return (logits.softmax(-1).amax(-1) * mask).sum() / mask.sum()
+
+    def loss(_, model, inputs):
+        output = model(**inputs)
+        return output.loss + confidence(output.logits, inputs["attention_mask"])
+
+    assert shares(loss=loss, max_steps=3)[1:].max() < 0.75
 
 
 def test_a_loss_that_stays_in_the_graph_is_computed_once():
