@@ -7,6 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -146,9 +147,15 @@ def test_a_samplers_state(case):
 
 
 @pytest.mark.filterwarnings("ignore:Replaying")
-@pytest.mark.parametrize("name", MAKERS)
-def test_a_state_of_each_other_kind(name):
-    case, resumed = recorded("format_1_kinds.json")[name], MAKERS[name]()
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [("format_1_kinds.json", name) for name in MAKERS]
+    + [("format_2.json", name) for name in FORMAT_2_MAKERS],
+)
+def test_a_state_of_each_kind(file, name):
+    if name == "a shuffled stream's loader" and datasets.__version__ < "5":
+        pytest.skip("saved with Datasets 5, which shuffles a stream in another way")
+    case, resumed = recorded(file)[name], FORMAT_2_MAKERS[name]()
     resumed.load_state_dict(case["state"])
     assert list(resumed) == case["rest"]
 
@@ -196,14 +203,6 @@ def test_a_state_planned_by_characters(in_a_loader):
         resumed = h.prepare_loader(Accelerator(cpu=True), rows, sampler, collate_fn=numbers)
     with pytest.warns(UserWarning, match="planned by the column 'length'"):
         resumed.load_state_dict(case["state"])
-    assert list(resumed) == case["rest"]
-
-
-@pytest.mark.filterwarnings("ignore:Replaying")
-@pytest.mark.parametrize("name", FORMAT_2_MAKERS)
-def test_a_state_of_format_2(name):
-    case, resumed = recorded("format_2.json")[name], FORMAT_2_MAKERS[name]()
-    resumed.load_state_dict(case["state"])
     assert list(resumed) == case["rest"]
 
 

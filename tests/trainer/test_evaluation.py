@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers as tf
 from datasets import Dataset
+from packaging.version import Version
 
 from hf_samplers import SortishSeq2SeqTrainer, SortishSeq2SeqTrainingArguments, SortishTrainer
 
@@ -238,6 +239,7 @@ def test_an_oversize_evaluation_row_stops_the_run_before_it_starts(tmp_path):
     assert trainer.state.global_step == 0
 
 
+@pytest.mark.skipif(Version(tf.__version__) < Version("5.27"), reason="Trainer keeps such batches")
 def test_a_batch_whose_loss_is_not_finite_is_left_out_as_by_the_stock_trainer(tmp_path):
     data = classified(8).map(
         lambda row, n: {"labels": float("inf") if n == 0 else 1.0},
