@@ -14,7 +14,8 @@ from ..base.snapshot import library_of
 from .host import upload
 
 # What Accelerate, DDP, FSDP and DeepSpeed do with every output. None of it needs the values.
-_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "_base")
+_PROPERTIES = ["shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "_base"]
+_PROPERTIES += ["is_cpu", "is_nested", "layout"]
 _METHODS = (
     "size",
     "dim",

@@ -243,6 +243,17 @@ def test_nested_and_sparse_tensors_of_real_positions_may_be_kept():
     assert p.skips(shares(loss=loss, max_steps=3))
 
 
+def test_the_tape_does_not_compute_logits_that_nobody_reads(caplog):
+    def loss(_, model, inputs):
+        output = model(**inputs)
+        return output.loss * output.logits.clone().ndim
+
+    data = [row | {"labels": [-100, -100, *row["labels"][2:]]} for row in p.TEXT]
+    with caplog.at_level(logging.INFO, "hf_samplers"):
+        shares(loss=loss, data=data, max_steps=2)
+    assert "The head runs on the labelled" in caplog.text and "reads the logits" not in caplog.text
+
+
 def test_a_function_that_is_compiled_as_one_graph_gets_plain_logits():
     @torch.compile(fullgraph=True, backend="eager", dynamic=True)
     def confidence(logits, mask):
