@@ -140,8 +140,7 @@ class RunState:
             per_epoch, place = Fraction(run["steps_per_epoch"]), Fraction(run["place"])
             self._saved_rate_place = Fraction(run["rate_place"])
         else:
-            per_epoch = state["max_steps"] / Fraction(self.args.num_train_epochs or 1)
-            place = Fraction(step)
+            per_epoch, place = self._stock_steps_per_epoch(state), Fraction(step)
         self.schedule = Schedule(per_epoch, step, place, skipped=Fraction(run.get("skipped", 0)))
         if self.args.ignore_data_skip:
             loader.set_epoch(math.floor(state["epoch"] or 0))
@@ -157,6 +156,12 @@ class RunState:
         if self.position.finished:
             loader.set_epoch(loader.epoch + 1)
         return step
+
+    def _stock_steps_per_epoch(self, state: dict[str, Any]) -> Fraction:
+        """Trainer's epoch counts batches, and a short last step is a step too."""
+        if not state["epoch"]:
+            return self.schedule.steps_per_epoch
+        return Fraction(math.ceil(round(state["global_step"] / state["epoch"], 6)))
 
     def begin_epoch(self, epoch: int) -> None:
         if epoch > self.position.epoch:

@@ -209,6 +209,26 @@ def test_a_stock_checkpoint_goes_on_with_the_rows_not_reached(stop, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("first", "stop", "epochs"),
+    [
+        ({"num_train_epochs": 1}, 5, 3),
+        ({"num_train_epochs": 1.5}, 8, 2),
+        ({"num_train_epochs": 4}, 2, 2),
+        ({"max_steps": 7}, 7, 3),
+    ],
+)
+def test_a_stock_checkpoint_goes_on_for_other_epochs_at_the_stock_rates(
+    first, stop, epochs, tmp_path
+):
+    sizes = {"per_device_train_batch_size": 7, "gradient_accumulation_steps": 2}
+    m.train(tmp_path, DATA, sizes | first, None, stop, m.llama, Stock)
+    then, start = sizes | {"num_train_epochs": epochs}, str(tmp_path / f"checkpoint-{stop}")
+    stock = m.train(tmp_path / "stock", DATA, then, start, None, m.llama, Stock)
+    ours = m.train(tmp_path / "ours", DATA, then, start)
+    assert ours["rates"] == pytest.approx(stock["rates"]) and max(ours["rates"].values()) > 0
+
+
+@pytest.mark.parametrize(
     ("strategy", "rows", "why"),
     [("group_by_length", 60, "group_by_length"), ("random", 40, "40 rows")],
 )
