@@ -76,7 +76,7 @@ class StepFeed(TrainerCallback):
             self._balance_cost() if self._may_balance and rule and rule.is_exact else None,
             self._has_own_count,
             trainer.get_cp_size() > 1,
-            trainer.args.average_tokens_across_devices,
+            trainer.args.average_tokens_across_devices or trainer.args.world_size == 1,
         )
         plan = plan_run(facts)
         if self._may_balance:

@@ -57,7 +57,8 @@ def _weighting_note(facts: RunFacts, plan: RunPlan) -> str | None:
             "The loss is a sum, so the ranks' gradients are added up, which gives one big batch's. "
             'The stock Trainer averages them; loss_unit="none" keeps its way.'
         )
-    is_as_stock = rule.unit == "sum" or (rule.uses_count and not rule.recounts)
+    counts_whole_step = rule.uses_count and not rule.recounts and facts.averages_over_devices
+    is_as_stock = rule.unit == "sum" or counts_whole_step
     if is_as_stock or not (plan.weighs and facts.stock_steps and facts.batches_per_step > 1):
         return None
     return (

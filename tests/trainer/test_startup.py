@@ -50,6 +50,11 @@ def test_what_cannot_keep_its_meaning_is_refused():
     assert not plan_run(RunFacts(True, 4, COUNTED, splits_rows=True)).weighs
 
 
+def test_it_says_when_trainer_would_count_each_rank_apart():
+    facts = RunFacts(True, 4, COUNTED, averages_over_devices=False)
+    assert plan_run(facts).note.startswith("Batches are weighted")
+
+
 def test_a_count_of_the_users_own_is_kept():
     facts = RunFacts(True, 4, replace(COUNTED, recounts=True), has_own_count=True)
     assert not plan_run(facts).rule.recounts
