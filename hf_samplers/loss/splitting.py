@@ -188,9 +188,8 @@ class _SplitCheck:
 
     def _looks_across_ranks(self, row: int, others: list[int], unit: str) -> bool:
         """As a loss does that gathers its own count. In all other dry runs the ranks agree."""
-        other = max(
-            others, key=lambda one: abs(self._count([one], unit) - self._count([row], unit))
-        )
+        count = self._count([row], unit)
+        other = max(others, key=lambda one: abs(self._count([one], unit) - count))
         beside = self._value([row], elsewhere=other)
         return not math.isclose(beside, self._value([row]), rel_tol=1e-4)
 

@@ -159,14 +159,16 @@ class SkipState:
         if tape is None or not tape.backbones:
             return
         self.history.record("tape", self.period)
+        if not tape.has_left_the_graph:
+            return
         key = f"tape {tape.signature}"
-        if tape.has_left_the_graph and self.history.is_due(key, self.period):
+        if self.history.is_due(key, self.period):
             self.history.record(key, self.period)
             self.watch.play(tape)
 
     def take_sightings(self) -> bool:
         """Enter what the watch saw in the history. Returns whether the step's gradient is wrong."""
-        self._play_tape()
+        self._play_tape()  # DeepSpeed asks before its update, while the batch is still being taped
         seen = self.watch.collect()
         for backbone in seen.observed:
             self.history.record(f"{backbone}: observed")
