@@ -1,10 +1,11 @@
 """The training jobs that `skipping.py` measures. All run in float32 without dropout."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers as tf
 from datasets import Dataset, load_dataset
@@ -29,6 +30,7 @@ class Job:
     keywords: Callable[[], dict]
     trl: str | None = None
     options: dict = field(default_factory=dict)
+    generates: bool = False
 
 
 @cache
@@ -167,6 +169,54 @@ def two_layers(folder: str, steps: int) -> Job:
     return Job(small_llama(), data, 16, partial(dict, data_collator=collate))
 
 
+def queries(folder: str, steps: int, size: int = 1, **options) -> Job:
+    """Short rows, with the label on the intent."""
+    model, tokenizer = language_model(folder, pretrained=True)
+    data = text(folder, "banking77")[: size * steps * options.get("gradient_accumulation_steps", 1)]
+    prompts, intents = [f"{one}\nIntent:" for one in data["text"]], data["label"]
+    job = completions(model, tokenizer, prompts, [f" {one}" for one in intents], size)
+    return replace(job, options=options)
+
+
+def rising(folder: str, steps: int) -> Job:
+    """Each batch is wider than the last, and has a little padding."""
+    job = completion(folder, steps, labels_all=True)
+    order = np.argsort(list(map(len, job.data["input_ids"])), kind="stable")
+    options = {"train_sampling_strategy": "sequential"}
+    return replace(job, data=job.data.select(order), options=options)
+
+
+def long_prefix(folder: str, steps: int) -> Job:
+    """Two rows of 8,000 tokens that share half, in one layer."""
+    job = completion(folder, 1)
+    del job.model.model.layers[1:]
+    ids = np.random.RandomState(0).randint(3, 1024, (2 * steps, 8000))
+    ids[:, :4000] = ids[0, :4000]
+    return replace(job, data=Dataset.from_dict({"input_ids": ids, "labels": ids}), batch_size=2)
+
+
+def small_dpo(folder: str, steps: int) -> Job:
+    return replace(dpo(folder, steps), batch_size=1, options={"gradient_accumulation_steps": 2})
+
+
+def evaluating(folder: str, steps: int, generates: bool = False) -> Job:
+    """Each step is one short row, and an evaluation of 20."""
+    job = completion(folder, 2)
+    options = {"eval_strategy": "steps", "eval_steps": 1}
+    if generates:
+        sizes = {"d_model": 128, "d_ff": 448, "d_kv": 32, "num_layers": 2, "num_heads": 4}
+        config = tf.T5Config(vocab_size=1024, dropout_rate=0, decoder_start_token_id=0, **sizes)
+        data = job.data.map(lambda row: {"labels": [one for one in row["labels"] if one >= 0]})
+        job = replace(job, model=tf.T5ForConditionalGeneration(config), data=data, generates=True)
+        options |= {"predict_with_generate": True, "generation_max_length": 8}
+    held_out = {
+        "eval_dataset": job.data.take(20),
+        "compute_metrics": generates and (lambda _: {}) or None,
+    }
+    keywords = partial(dict, job.keywords(), **held_out)
+    return replace(job, batch_size=1, keywords=keywords, options=options)
+
+
 SMALL = {
     "instruction": instruction,
     "completion": completion,
@@ -174,6 +224,16 @@ SMALL = {
     "dpo": dpo,
     "grpo": grpo,
     "two-layers": two_layers,
+}
+# Where there is little or nothing to gain, and checks or bookkeeping could make a run slower.
+LEAN = {
+    "smol-one-row": queries,
+    "smol-two-rows": partial(queries, size=2),
+    "rising": rising,
+    "long-prefix": long_prefix,
+    "small-dpo": small_dpo,
+    "evaluating": evaluating,
+    "generating": partial(evaluating, generates=True),
 }
 PRETRAINED = {
     "smol-sft": sft,
@@ -183,3 +243,4 @@ PRETRAINED = {
     "minilm": classification,
     "bert-mlm": masked,
 }
+ALL = SMALL | LEAN | PRETRAINED

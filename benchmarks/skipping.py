@@ -118,6 +118,8 @@ class Work(FlopCounterMode):
 
 def build(job: jobs.Job, is_ours: bool, steps: int, folder: str, **options) -> tf.Trainer:
     kind, config = tf.Trainer, tf.TrainingArguments
+    if job.generates:
+        kind, config = tf.Seq2SeqTrainer, tf.Seq2SeqTrainingArguments
     if job.trl:
         import trl
 
@@ -182,7 +184,7 @@ def ratio(one: np.ndarray, other: np.ndarray) -> str:
 
 def measure(name: str, options: argparse.Namespace) -> dict:
     torch.manual_seed(0)
-    job = (jobs.SMALL | jobs.PRETRAINED)[name](options.folder, options.steps)
+    job = jobs.ALL[name](options.folder, options.steps)
     cases = [(job, is_ours, {}) for is_ours in (False, True)]
     if options.compile:
         cases += [(job, is_ours, {"torch_compile": True}) for is_ours in (False, True)]
@@ -221,7 +223,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("folder")
-    parser.add_argument("jobs", nargs="*", help=", ".join(jobs.SMALL | jobs.PRETRAINED))
+    parser.add_argument("jobs", nargs="*", help=", ".join(jobs.ALL))
     parser.add_argument("--steps", type=int, default=20)
     for flag in ("--floor", "--work", "--compile"):
         parser.add_argument(flag, action="store_true")

@@ -63,6 +63,12 @@ def pad_axis(tensor: torch.Tensor, axis: int, size: int, value: Any, left: bool)
     return torch.nn.functional.pad(tensor, later_axes + sides, value=value)
 
 
+def pad_and_join(parts: Sequence[Any], value: int) -> Any:
+    """Batches as one, padded at the end of each axis."""
+    sizes = np.cumsum([len(part) for part in parts])
+    return _join(np.split(np.arange(sizes[-1]), sizes[:-1]), *parts, fill=value)
+
+
 def _is_list(value: Any) -> bool:
     return isinstance(value, list)
 
@@ -86,7 +92,7 @@ def in_row_order(parts: Sequence[tuple[np.ndarray, Any]]) -> Any:
     )
 
 
-def _join(positions: list[np.ndarray], *parts: Any) -> Any:
+def _join(positions: list[np.ndarray], *parts: Any, fill: int = IGNORED) -> Any:
     first = parts[0]
     if isinstance(first, np.ndarray) and first.dtype.kind in "biuf":
         return _join(positions, *map(torch.from_numpy, parts)).numpy()
@@ -94,9 +100,7 @@ def _join(positions: list[np.ndarray], *parts: Any) -> Any:
         items = [item for part in parts for item in part]
         return [items[index] for index in np.argsort(np.concatenate(positions))]
     widest = np.max([part.shape for part in parts], axis=0)[1:].tolist()
-    joined = first.new_full(
-        (sum(map(len, positions)), *widest), IGNORED if first.is_signed() else 0
-    )
+    joined = first.new_full((sum(map(len, positions)), *widest), fill if first.is_signed() else 0)
     for part, where in zip(parts, positions, strict=True):
         corner: Any = (torch.from_numpy(where), *map(slice, part.shape[1:]))
         joined[corner] = part

@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hf_samplers import SortishTrainer, SortishTrainingArguments
 
+from .library import count_positions  # noqa: F401
+
 VOCABULARY = 48
 QUIET = {
     "use_cpu": True,
@@ -152,30 +154,6 @@ def first_linear(model):
 
 class Tally(list):
     """A dry run would undo what a loss adds to a plain list."""
-
-
-def count_positions(*layers, most=np.inf, in_any_pass=False):
-    """A list that gets the positions of each pass with gradients through these layers.
-
-    A hook would make the model run padded, so each layer gets a subclass. Beyond `most` positions,
-    it runs out of memory.
-    """
-    seen = []
-
-    def counting(kind):
-        class Counting(kind):
-            def forward(self, states):
-                if states.shape[:-1].numel() > most:
-                    raise torch.OutOfMemoryError("CUDA out of memory.")
-                if in_any_pass or torch.is_grad_enabled():
-                    seen.append(states.shape[:-1].numel())
-                return super().forward(states)
-
-        return Counting
-
-    for layer in layers:
-        layer.__class__ = counting(type(layer))
-    return seen
 
 
 def weights_of(model):

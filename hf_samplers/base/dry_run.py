@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,18 +13,22 @@ from torch.overrides import TorchFunctionMode
 
 from .overrides import overriding
 from .rng import fork_rng
-from .snapshot import Snapshot, is_linear
+from .snapshot import Snapshot, is_linear, is_whole
+from .trusted import own_hooks_muted
 
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, torch.dropout)
-_SHARDED = ("placements", "ds_id", "_fsdp_flattened")  # by FSDP2, ZeRO-3 and FSDP1
+_SHARDED = ("placements", "ds_id", "_fsdp_flattened", "_is_flat_param")
 _DRAWS = (torch.rand, torch.rand_like, torch.randn, torch.randn_like)
 
 
 @contextmanager
-def dry_run(model: nn.Module, *owners: Any, skip: Iterable[Any] = ()) -> Iterator[Snapshot]:
+def dry_run(
+    model: nn.Module, *owners: Any, skip: Iterable[Any] = (), mutes: bool = True
+) -> Iterator[Snapshot]:
     """Undo what the block does to the model, to the `owners` and to the random generators.
 
-    The block logs and compiles nothing. Errors pass through, running out of memory among them.
+    The block logs and compiles nothing, and fires no hook of the user's.
+    Errors pass through, running out of memory among them.
     """
     device = next((weight.device for weight in model.parameters() if not weight.is_meta), None)
     snapshot = Snapshot(model, *owners, skip=skip)
@@ -39,7 +43,8 @@ def dry_run(model: nn.Module, *owners: Any, skip: Iterable[Any] = ()) -> Iterato
         warnings.simplefilter("ignore")
         stack.enter_context(fork_rng(device=device))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(_CopyOnWrite(model, snapshot))
+        stack.enter_context(own_hooks_muted(snapshot.modules) if mutes else ExitStack())
+        stack.enter_context(_CopyOnWrite(snapshot))
         yield snapshot
 
 
@@ -63,6 +68,25 @@ def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
             if module.training and not is_linear(module):
                 stack.enter_context(overriding(module, training=False))
         yield
+
+
+@contextmanager
+def perturbed_weights(model: nn.Module, weights: Sequence[Tensor], scale: float) -> Iterator[None]:
+    """Adds the same noise each time, which is `scale` times as large as a new layer's weights."""
+    is_flat = any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules())
+    originals = [(one, one.data) for one in weights if type(one) is nn.Parameter and not is_flat]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for weight, data in originals:
+            size = scale / data[0].numel() ** 0.5 if data.ndim > 1 else scale / 4
+            noise = torch.randn(data.shape, generator=generator, device="cpu")
+            weight.data = data + size * noise.to(data)
+        torch.clear_autocast_cache()
+        yield
+    finally:
+        for weight, data in originals:
+            weight.data = data
+        torch.clear_autocast_cache()
 
 
 class NoRandomness(TorchFunctionMode):
@@ -119,14 +143,13 @@ def _fill_with_ramp(draw: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
 class _CopyOnWrite(TorchFunctionMode):
     """Saves weights and large tensors just before a write, as by a moving average or a queue."""
 
-    def __init__(self, model: nn.Module, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
-        weights = list(model.parameters())
-        # Sharded weights are gathered and freed by their library as the model runs.
-        if any(hasattr(weight, mark) for weight in weights for mark in _SHARDED):
-            weights = []
+        weights = [w for module in snapshot.modules for w in module.parameters(recurse=False)]
         self._snapshot = snapshot
-        self._data = [(weight, weight.data) for weight in weights if type(weight) is nn.Parameter]
+        # Sharded weights are gathered and freed by their library as the model runs.
+        is_sharded = any(hasattr(one, mark) for one in weights for mark in _SHARDED)
+        self._data = [(one, one.data) for one in weights if is_whole(one) and not is_sharded]
         tensors = [*snapshot.large, *(data for _, data in self._data)]
         self._unwritten = {_address(tensor): tensor for tensor in tensors}
 

@@ -4,10 +4,12 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,16 @@ class GlobalGenerators:
             device,
             on_device,
         )
+
+    def save(self, path: Path) -> None:
+        """Those of the host, in a form that loads without running code."""
+        numpy = tree_map_only(np.ndarray, np.ndarray.tolist, self.numpy)
+        torch.save((self.python, numpy, self.cpu), path)
+
+    @classmethod
+    def load(cls, path: Path) -> "GlobalGenerators":
+        python, numpy, cpu = torch.load(path, weights_only=True)
+        return cls(python, numpy, cpu, None, None)
 
     def restore(self) -> None:
         random.setstate(self.python)

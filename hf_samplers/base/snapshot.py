@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .trusted import library_of
+
 # Installed code, such as a logger's client with its threads, manages its own objects. Of those we
 # look only into torch modules, and into the roots that we are given.
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -27,11 +29,12 @@ _PLAIN = frozenset([type(None), bool, int, float, str])
 _LEFT_ALONE = frozenset([*vars(nn.Module()), "_output_capturing_hooks_installed"]) - {"training"}
 
 
-def library_of(thing: Any) -> str:
-    """The top-level package that defines a class or a function."""
-    while isinstance(thing, partial):
-        thing = thing.func
-    return (getattr(thing, "__module__", None) or "").partition(".")[0]
+def is_whole(value: Any) -> bool:
+    """Whether it is an ordinary tensor with its values. Sharding leaves views of freed storage."""
+    if type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.layout != torch.strided:
+        return False
+    is_marked = hasattr(value, "ds_id") or hasattr(value, "_fsdp_flattened")
+    return not is_marked and value.untyped_storage().nbytes() > 0
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -50,7 +53,7 @@ class Snapshot:
         self._seen = {id(value) for value in skip}
         self.large: list[Tensor] = []
         self._restores: list[Callable[[], Any]] = []
-        self._changes: list[Callable[[], bool]] = []
+        self.modules: list[nn.Module] = []
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
         self._roots = {id(root) for root in roots}
@@ -69,13 +72,6 @@ class Snapshot:
             elif _differs(tensor, saved):
                 # In place, since FSDP may have cast it since. Through `data`, autograd won't mind.
                 tensor.data.copy_(saved)
-
-    def has_changed(self) -> bool:
-        """Whether the user's objects hold anything else by now."""
-        has_other_values = (
-            t.shape != old.shape or _differs(t, old) for t, old in self._tensors.values()
-        )
-        return any(differs() for differs in self._changes) or any(has_other_values)
 
     def changed_buffer(self) -> str | None:
         """The name of a buffer that has other values now. A table that has only grown is none."""
@@ -105,8 +101,7 @@ class Snapshot:
             self._save_attributes(value, depth)
 
     def _save_array(self, array: Any) -> None:
-        is_plain = type(array) in (Tensor, nn.Parameter)
-        if is_plain and not array.is_meta and array.layout == torch.strided:
+        if is_whole(array):
             keep = self.large.append if array.numel() > _MOST_COPIED else self.save
             keep(array)
             # A loose weight, such as a task's, is zeroed by no module.
@@ -116,6 +111,7 @@ class Snapshot:
             self._restores.append(partial(np.copyto, array, array.copy()))
 
     def _save_module(self, module: nn.Module) -> None:
+        self.modules.append(module)
         for name in ("_buffers", "_modules"):
             registry = vars(module)[name]
             self._restores.append(partial(_refill, registry, dict(registry)))
@@ -130,7 +126,8 @@ class Snapshot:
                 self._buffers.append((module, name, self._tensors[id(buffer)][1]))
         # Distributed wrappers set themselves up in their first pass, and must stay so.
         if library_of(type(module).forward) not in ("torch", "deepspeed"):
-            self._save_attributes(module, _DEPTH)
+            # What a library's module holds in containers is the library's.
+            self._save_attributes(module, _DEPTH if _is_users(module) else 0)
 
     def _save_attributes(self, owner: Any, depth: int) -> None:
         attributes, is_users = vars(owner), _is_users(owner)
@@ -143,13 +140,6 @@ class Snapshot:
             attributes.update(saved)
 
         self._restores.append(restore)
-        if is_users:
-            self._changes.append(
-                lambda: any(
-                    saved.get(name) is not attributes[name]
-                    for name in attributes.keys() - _LEFT_ALONE
-                )
-            )
         for value in saved.values():
             self._visit(value, depth - 1)
         for kind in type(owner).__mro__ if is_users and not isinstance(owner, nn.Module) else ():
@@ -162,9 +152,7 @@ class Snapshot:
             return
         is_plain = type(container).__module__ in ("builtins", "collections")
         if is_plain and not isinstance(container, tuple):
-            saved = copy.copy(container)
-            self._restores.append(partial(_refill, container, saved))
-            self._changes.append(lambda: _identities(container) != _identities(saved))
+            self._restores.append(partial(_refill, container, copy.copy(container)))
         if len(container) <= _MOST_VISITED:
             for item in container.values() if isinstance(container, dict) else container:
                 self._visit(item, depth - 1)
@@ -191,7 +179,6 @@ class Snapshot:
     ) -> None:
         value = read()
         self._restores.append(partial(write, value))
-        self._changes.append(lambda: read() is not value)
         self._visit(value, depth - 1)
 
 
@@ -203,11 +190,6 @@ def restoring(*roots: Any) -> Iterator[None]:
         yield
     finally:
         snapshot.restore()
-
-
-def version_of(tensor: Tensor) -> int:
-    """It grows with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001 - nothing public tells
 
 
 @cache
@@ -226,10 +208,6 @@ def _is_users(value: Any) -> bool:
 def _differs(tensor: Tensor, saved: Tensor) -> bool:
     saved = saved.to(tensor)
     return not bool(((tensor == saved) | (saved != saved)).all())
-
-
-def _identities(container: Any) -> list[int]:
-    return list(map(id, container.values() if isinstance(container, dict) else container))
 
 
 def _refill(container: Any, saved: Any) -> None:

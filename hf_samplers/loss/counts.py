@@ -31,6 +31,14 @@ def likely_units(inputs: Any, label_key: str = "labels") -> list[str]:
     return [*([SHIFTED, "tokens"] if copied else ["tokens", SHIFTED]), "rows", GIVEN]
 
 
+def units_for(asked: str, inputs: Any, label_key: str) -> list[str]:
+    """The likely units that a value of `loss_unit` allows."""
+    units = likely_units(inputs, label_key)
+    if asked == "auto":
+        return [*units, "sum"]
+    return [unit for unit in units if unit.endswith(asked)] or [asked]
+
+
 def count_items(inputs: Any, given: int, unit: str, label_key: str = "labels") -> int:
     """How many terms the mean loss has, for a batch that was collated from `given` rows."""
     labels = tensor_in(inputs, label_key)

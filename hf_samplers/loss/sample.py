@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..base.rng import fork_rng
 from ..base.snapshot import restoring
-from ..batch import batch_rows, select_rows
+from ..batch import IGNORED, batch_rows, output_rows, pad_and_join, select_rows
 
 SAMPLE_ROWS = 16
 
@@ -25,6 +25,16 @@ class Sample:
     rows: list[Any]
     collate: Callable[[list[Any]], Any]
     batch_size: float = math.inf  # how many of the longest rows a real batch may hold
+
+    @classmethod
+    def of_batches(cls, batches: Sequence[Any], sizes: Sequence[int]) -> "Sample | None":
+        """From collated batches of `sizes` rows. None unless each tensor has an entry per row."""
+        rows = []
+        for batch, size in zip(batches, sizes, strict=True):
+            if not isinstance(batch, Mapping) or output_rows(batch) != size:
+                return None
+            rows += [select_rows(batch, [row]) for row in range(min(size, SAMPLE_ROWS))]
+        return cls(rows[:SAMPLE_ROWS], _joined, max(sizes))
 
     def collated(self, numbers: Sequence[int]) -> Any:
         with fork_rng(0), restoring(self.collate):
@@ -56,3 +66,12 @@ class Sample:
             return None
         pairs = zip(tree_leaves(dict(first)), tree_leaves(dict(second or {})), strict=False)
         return None if all(a.equal(b) for a, b in pairs if torch.is_tensor(a)) else first
+
+
+def _joined(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Padded on the right."""
+    batch = {}
+    for name in rows[0]:
+        parts = [row[name] for row in rows]
+        batch[name] = pad_and_join(parts, IGNORED if "labels" in name else 0)
+    return batch

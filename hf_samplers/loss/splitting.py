@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -12,22 +12,23 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from ..base.dry_run import NoRandomness, in_eval_mode, is_out_of_memory
+from ..base.dry_run import NoRandomness, in_eval_mode, is_out_of_memory, perturbed_weights
 from ..base.ranks import Ranks
 from ..base.rng import fork_rng
+from ..base.snapshot import is_whole
 from ..batch import tensor_in
-from .counts import GIVEN, SHIFTED, count_items, likely_units
+from .counts import GIVEN, count_items, units_for
 from .sample import Sample
 
 # What to pass as num_items_in_batch: Trainer's count, twice that, none, or this number.
 # "across ranks" is Trainer's count too, with average_tokens_across_devices as the user set it.
 Items = Literal["stock", "double", "none", "across ranks"] | int
 
-_SHAKEN_TENSORS, _SHAKEN_UP_TO = 3, 2**22
+_PERTURBED_TENSORS, _PERTURBED_UP_TO = 3, 2**22
 _MOST_ROWS = 4  # in a part
 # A loss that sorts its rows splits wherever they happen to be in order, so custom ones see more.
 _MORE_ROWS = 12
-_SMALL_BATCH = 2**15  # elements in its tensors; such a batch is taken to fit in memory
+_SMALL_BATCH = 2**13  # elements in its tensors; such a batch is taken to fit in memory
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class LossRule:
     # Averaging the ranks' gradients shrinks a sum. Some losses make up for that, and some don't.
     times_ranks: bool = False  # it does, even where Trainer is told not to count across ranks
     lacks_ranks: bool = False  # it never does, so the stock gradient is too small
+    is_own: bool = False  # it is the user's, and hasn't been tried
 
     @property
     def is_exact(self) -> bool:
@@ -69,15 +71,12 @@ def find_rule(loss: UsersLoss, sample: Sample, asked: str, label_key: str) -> Lo
 
     `asked` is `auto`, or a unit that the user has named.
     """
-    units = likely_units(sample.first_collated(range(len(sample.rows)), [0]), label_key)
-    if asked == "tokens":
-        units = [unit for unit in units if unit in ("tokens", SHIFTED)] or ["tokens"]
-    elif asked == "auto":
-        units = [*units, "sum"]
-    else:
-        units = [unit for unit in units if unit.endswith(asked)] or [asked]
+    units = units_for(asked, sample.first_collated(range(len(sample.rows)), [0]), label_key)
     check = _SplitCheck(loss, sample, LossRule(units[0], label_key))
-    with _shaken(loss.model):
+    # A new model gives all rows nearly one loss, which every count would fit. So move its head.
+    weights = [w for w in loss.model.parameters() if w.requires_grad and is_whole(w)]
+    weights = [weight for weight in weights if weight.numel() <= _PERTURBED_UP_TO]
+    with perturbed_weights(loss.model, weights[-_PERTURBED_TENSORS:], scale=2):
         try:
             rule = check.judge(units)
         except _NoEvidence as error:
@@ -85,29 +84,6 @@ def find_rule(loss: UsersLoss, sample: Sample, asked: str, label_key: str) -> Lo
     if rule.is_exact and any(isinstance(module, _BatchNorm) for module in loss.model.modules()):
         return replace(rule, sees_padding=True, reason="the model normalises over its batch")
     return rule
-
-
-@contextmanager
-def _shaken(model: nn.Module) -> Iterator[None]:
-    """A new model gives all rows nearly one loss, which every count would fit. So move its head."""
-    plain = [
-        weight
-        for weight in model.parameters()
-        if weight.requires_grad and 0 < weight.numel() <= _SHAKEN_UP_TO
-    ]
-    sharded = any(type(w.data) is not torch.Tensor or hasattr(w, "ds_id") for w in plain)
-    sharded |= any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules())
-    originals = [] if sharded else [(weight, weight.data) for weight in plain[-_SHAKEN_TENSORS:]]
-    generator = torch.Generator().manual_seed(0)
-    try:
-        for weight, data in originals:
-            scale = 2 / math.sqrt(data[0].numel()) if data.ndim > 1 else 0.5
-            noise = torch.randn(data.shape, generator=generator, device="cpu")
-            weight.data = data + scale * noise.to(data)
-        yield
-    finally:
-        for weight, data in originals:
-            weight.data = data
 
 
 def _inner_layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -267,7 +243,8 @@ class _SplitCheck:
         *shorter, wide = by_size[: max(3, len(by_size) // 2)]
         classes = {kinds[row][1]: row for row in reversed(by_size) if kinds[row][1] is not None}
         others = [row for row in dict.fromkeys([*shorter[:2], *classes.values()]) if row != wide]
-        others = others[:_MOST_ROWS] or [wide] * 2
+        # A library's loss shows all in two rows, where more might outgrow a small real batch.
+        others = others[: _MOST_ROWS if self._loss.is_custom else 1] or [wide] * 2
         wide = max([wide, *others], key=by_size.index)
         self._sizes = {row: size for row, (size, _) in kinds.items()}
         short = [row for count, row in enumerate(by_size, 1) if self._fits([row] * count, 1)]

@@ -20,7 +20,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..base.overrides import overriding
-from .buckets import BucketedAttention, Pattern, compiled_attention
+from .buckets import BucketedAttention, Pattern, compiled_attention, sdpa
 from .host import upload
 from .kernels import Card, Kernel, VarlenMetadata, choose_kernel, varlen_attention
 from .reasons import Reason, Unsupported
@@ -168,7 +168,8 @@ def _attend(
         states = batch.metadata.gather(*(state.to(dtype) for state in states))
         return varlen_attention(states, batch.metadata, pattern.reach, scale, dropout)
     if not torch.compiler.is_compiling():
-        return _padded_back(module, states, mask, options)
+        attention = partial(sdpa, pattern.reach[1] == 0, scale, dropout)
+        return batch.buckets(query).attend(states, pattern, attention, is_eager=False)
     seed = torch.randint(2**31, (), device="cpu") if dropout else batch.as_tensor[0]
     states = tuple(state.to(dtype) for state in states)
     return compiled_attention(*states, batch.as_tensor, seed, *pattern.reach, scale, dropout)

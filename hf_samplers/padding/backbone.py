@@ -1,30 +1,31 @@
 """Run each call of one backbone in the fastest layout that its checks allow."""
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import Cache, PreTrainedModel
 
-from ..base.ranks import Ranks
+from ..base.ranks import Ranks, in_process_group
 from ..base.rng import GlobalGenerators
+from ..base.trusted import has_gradient_hook
 from . import introspection
 from .attention import attention_name
-from .calls import Call, Outer, read_call
+from .calls import SOURCE, Call, Outer, read_call
 from .choice import LayoutChooser, Request
-from .layouts import Forward, Layout, Packing
-from .outputs import CACHES, LAST, rebuilt, tensors_of, without_caches
+from .layouts import Backbone, Forward, Layout, Packing
+from .lazy import LazyPadded, plain, with_stand_ins
+from .missing import BACKBONE
+from .outputs import CACHES, LAST, Unpack, rebuilt, unpacked, without_caches
+from .patches import uncompiled
 from .reasons import Reason, Unsupported, on_all_ranks
 from .state import SkipState, Work
 from .token_map import TokenMap
-from .watch import needing_gradient
-
-# Takes the last hidden states of the tokens and their map, and returns those that a head wants.
-Select = Callable[[Tensor, TokenMap], Tensor]
+from .unpacking import Select, States, Unpacker
 
 _SUMMARIES = {
     "flat": "The real tokens run as one packed sequence",
@@ -38,7 +39,8 @@ class BackboneRunner:
     def __init__(self, module: PreTrainedModel, name: str, state: SkipState, ranks: Ranks) -> None:
         self.name = name
         self.is_causal = introspection.is_causal(module)
-        self.chooser = LayoutChooser(module, name, state, ranks)
+        self._backbone = Backbone(module)
+        self.chooser = LayoutChooser(self._backbone, name, state, ranks)
         self._module = module
         self._state = state
         self._ranks = ranks
@@ -46,18 +48,47 @@ class BackboneRunner:
     def run(
         self, forward: Forward, arguments: dict[str, Any], outer: Outer, select: Select | None
     ) -> Any:
-        """The output of the padded call, with placeholders where the watch or a check allows."""
-        request = None
+        """The output of the padded call."""
+        request, arguments = None, self._with_plain_tensors(arguments)
         try:
             request = self._read(forward, arguments, outer, select)
-            self._check_nobody_looks_inside(arguments, request.call)
-            return self._skip(request, arguments, select)
+            on_all_ranks(self._ranks, partial(self._check_nobody_looks_inside, arguments))
+            return self._skip(request, arguments, outer, select)
         except Unsupported as error:
             reason, detail = error.reason, error.detail
         self._note_padded(reason, detail)
-        return self._run_padded(forward, arguments, request.call if request else None, select)
+        call = request.call if request else None
+        self._count(call, call.mask.size if call else 0, 0)
+        output = forward(**arguments)
+        return rebuilt(output, {LAST: select(States.whole(output[LAST]))}) if select else output
+
+    def is_observed(self, is_selected: bool) -> bool:
+        """Whether this pass runs padded, so that learning what its reader needs costs nothing."""
+        state = self._state
+        is_known = state.is_tested and is_selected and self._ranks.size == 1
+        is_new = not state.reader(self.name, self._module).known("observed")
+        return self._ranks.any(state.observes and is_new and not is_known)
+
+    def need(self) -> tuple[int, Reason]:
+        """The level up to which the reader gets true values at once, and why."""
+        state = self._state
+        need = state.reader(self.name, self._module).known("needs")
+        need, is_untested = self._ranks.maximum(need, not (state.is_tested or state.is_own_loop))
+        if is_untested and self._ranks.size > 1:
+            return BACKBONE, Reason.UNTESTED_READER
+        return need, Reason.READS_PADDING
 
     # What the call is
+
+    def _with_plain_tensors(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A library's decoder is given the mask of what its encoder has skipped."""
+        source, mask = map(arguments.get, SOURCE)
+        if isinstance(source, LazyPadded) and getattr(mask, "shape", None) == source.shape[:2]:
+            skipped = source.lacking().expand(source.shape)[..., 0].numpy()
+            is_masked = not (skipped * self._state.host.read(mask)).any()  # type: ignore[arg-type]
+            if is_masked and not introspection.code_inside(self._module, is_vouched=False):
+                arguments = arguments | {SOURCE[0]: with_stand_ins(source)}
+        return plain(arguments)
 
     def _read(
         self, forward: Forward, arguments: dict[str, Any], outer: Outer, select: Select | None
@@ -93,106 +124,107 @@ class BackboneRunner:
             raise Unsupported(Reason.EAGER_LEFT_PADDING)
         return call
 
-    def _check_nobody_looks_inside(self, arguments: dict[str, Any], call: Call) -> None:
+    def _check_nobody_looks_inside(self, arguments: dict[str, Any]) -> None:
         def wants(name: str) -> bool:
             given = arguments.get(name)
             return bool(getattr(self._module.config, name, False) if given is None else given)
 
-        def attempt() -> None:
-            if wants("output_attentions") or (
-                wants("output_hidden_states") and torch.is_grad_enabled()
-            ):
-                raise Unsupported(Reason.INNER_STATES)
-            if name := introspection.foreign_hook(list(self._module.modules())[1:]):
-                raise Unsupported(Reason.HOOK, name)
-            if self._state.padded_masks and hash(call.mask.tobytes()) in self._state.padded_masks:
-                raise Unsupported(
-                    Reason.REPEATED_PASS if torch.is_grad_enabled() else Reason.NO_GRADIENT
-                )
-
-        on_all_ranks(self._ranks, attempt)
+        if wants("output_attentions") or (
+            wants("output_hidden_states") and torch.is_grad_enabled()
+        ):
+            raise Unsupported(Reason.INNER_STATES)
+        if error := introspection.code_inside(self._module, self._state.options.is_named):
+            raise error
 
     # Running
 
-    def _skip(self, request: Request, arguments: dict[str, Any], select: Select | None) -> Any:
+    def _skip(
+        self, request: Request, arguments: dict[str, Any], outer: Outer, select: Select | None
+    ) -> Any:
         state, call = self._state, request.call
         for packing, layout in self.chooser.candidates(request):
-            needs_placeholders = self._ranks.any(bool(layout.token_map.skipped.any()))
-            is_observed = not needs_placeholders or state.check_placeholders(
-                self.name, call.mask.shape
-            )
-            if not self.chooser.passes_check(request, packing, layout):
+            skips = self._ranks.any(bool(layout.token_map.skipped.any()))
+            if skips and (need := self.need())[0] == BACKBONE:
+                raise Unsupported(need[1])
+            is_observed = skips and self.is_observed(select is not None)
+            needs_check = state.checks_any_batch or not is_observed
+            if needs_check and not self.chooser.passes_check(request, packing, layout):
                 continue
-            if not is_observed:
-                return _selected(self._observe(request, arguments, packing), select)
-            output = self._run_packed(request, packing, layout, select)
-            if output is not None:
+            token_map = TokenMap.identity(*call.mask.shape) if is_observed else layout.token_map
+            unpack = self._unpacker(request, token_map, outer, select)
+            if is_observed:
+                if needs_check:
+                    self._note_layout(packing, is_random=False)
+                return self._observe(request, arguments, partial(unpack.unpack, select))
+            if (output := self._run_packed(request, packing, layout, unpack, select)) is not None:
                 return output
         if self.chooser.refusals:
             raise list(self.chooser.refusals.values())[-1]
-        self.chooser.forget_narrower_checks(call)
         needs_mask = call.rows > 1 and not call.source_width  # a decoder goes by its labels
         lacks_mask = needs_mask and arguments.get("attention_mask") is None
         raise Unsupported(Reason.NO_MASK if lacks_mask else Reason.NOT_WORTH_IT)
 
+    def _unpacker(
+        self, request: Request, token_map: TokenMap, outer: Outer, select: Select | None
+    ) -> Unpacker:
+        state, call = self._state, request.call
+        can_repeat = self._ranks.size == 1 and token_map.skipped.any()
+        is_known = state.is_tested and select is not None
+        return Unpacker(
+            self._backbone,
+            uncompiled(request.forward) if can_repeat else None,
+            call,
+            token_map,
+            ~call.needed,
+            state.reader(self.name, self._module).note_need,
+            has_gradient=bool(can_repeat) and torch.is_grad_enabled() and not is_known,
+            checks_gradient=outer.is_seq2seq or not state.is_tested,
+            is_compiled=uncompiled(request.forward) is not request.forward,
+            generators=GlobalGenerators.capture(call.device),
+            tolerance=max(4 * state.tolerance, 1e-3),
+        )
+
     def _run_packed(
-        self, request: Request, packing: Packing, layout: Layout, select: Select | None
+        self,
+        request: Request,
+        packing: Packing,
+        layout: Layout,
+        unpack: Unpacker,
+        select: Select | None,
     ) -> Any:
         """None if the pass shows that this layout won't do."""
-        state, call, token_map = self._state, request.call, layout.token_map
-
-        def unpack(name: str, packed: Tensor) -> Tensor:
-            if name == LAST and select is not None:
-                return select(packed, token_map)
-            return state.watch.unpack(self.name, packed, token_map)
-
-        generators = GlobalGenerators.capture(call.device)
-        output = layout.run(request.forward, unpack)
-        is_random = self._note_randomness(generators, call)
-        if is_random and packing.shares_prefixes:
-            generators.restore()
-            return None
-        self._count(call, token_map.tokens, layout.shared)
+        state, call, tokens = self._state, request.call, layout.token_map.tokens
+        # With a way to the weights through the lazy outputs, theirs would be a second gradient.
+        is_twice = unpack.has_gradient and (in_process_group() or has_gradient_hook(self._module))
+        with self._backbone.not_reentrant() if is_twice else nullcontext():
+            output = layout.run(request.forward, partial(unpack.unpack, select))
+        is_random = self._ranks.any(_has_drawn(unpack.generators))
+        if is_random:
+            state.has_drawn |= not torch.is_grad_enabled()
+            unpack.tolerance = inf
+            # Rows are repeated for the sake of their other dropout masks, so they may not share.
+            if self.is_causal:
+                self.chooser.refuse_sharing(Unsupported(Reason.RANDOMNESS))
+            if packing.shares_prefixes:
+                unpack.generators.restore()
+                return None
+        self.chooser.note_saving(call, layout)
+        self._count(call, tokens, layout.shared)
         self._note_layout(packing, is_random)
         if layout.shared:
             state.notes.add("Prefixes that rows share are computed once.")
         return output
 
-    def _observe(self, request: Request, arguments: dict[str, Any], packing: Packing) -> Any:
-        """Run padded, and watch whether the loss reads the positions that would be skipped."""
-        call, self._state.is_observing = request.call, True
-        if self._state.notes.has_said(packing.layout):
-            self._state.notes.add(
-                "This step is the first with padding, so it runs padded and is watched."
-            )
-        generators = GlobalGenerators.capture(call.device)
-        output = request.forward(**arguments)
-        values = tree_map_only(Tensor, needing_gradient, without_caches(output))
-        tensors = [one for one in tensors_of(values) if one.requires_grad]
-        self._state.watch.observe(self.name, tensors, ~call.needed)
+    def _observe(self, request: Request, arguments: dict[str, Any], unpack: Unpack) -> Any:
+        """Run padded, and note whether anyone needs the positions that would be skipped."""
+        call, output = request.call, request.forward(**arguments)
+        self._state.reader(self.name, self._module).note("observed")
         self._count(call, call.mask.size, 0)
-        self._note_layout(packing, self._note_randomness(generators, call))
-        return rebuilt(output, values)
-
-    def _run_padded(
-        self, forward: Forward, arguments: dict[str, Any], call: Call | None, select: Select | None
-    ) -> Any:
-        self._count(call, call.mask.size if call else 0, 0)
-        if call is None or torch.is_grad_enabled() or not self._module.training:
-            return _selected(forward(**arguments), select)
-        # Gradient caching repeats such a pass with gradients, and expects the same dropout masks.
-        generators = GlobalGenerators.capture(call.device)
-        output = forward(**arguments)
-        if _has_drawn(generators) and not self._state.in_dry_run:
-            self._state.padded_masks.append(hash(call.mask.tobytes()))
-        return _selected(output, select)
-
-    def _note_randomness(self, before: GlobalGenerators, call: Call) -> bool:
-        """Rows are repeated for the sake of their other dropout masks, so they may not share."""
-        is_random = self._ranks.any(_has_drawn(before))
-        if is_random and self.is_causal:
-            self.chooser.refuse_sharing(Unsupported(Reason.RANDOMNESS))
-        return is_random
+        try:
+            values = unpacked([output], call.mask.shape, unpack)
+        except Unsupported:  # and so will the layout's check be
+            values = {LAST: unpack(LAST, output[LAST].flatten(0, 1))} if LAST in output else {}
+        return rebuilt(output, without_caches(values)) if values else output
 
     def _count(self, call: Call | None, computed: int, shared: int) -> None:
         if torch.is_grad_enabled() and not self._state.in_dry_run:
@@ -202,8 +234,6 @@ class BackboneRunner:
     def _note_layout(self, packing: Packing, is_random: bool) -> None:
         self._state.layouts[self.name] = packing.layout
         line = f"{packing.layout}. {_SUMMARIES[packing.layout]}, checked against padded rows."
-        if self._state.is_observing:
-            line += " The first step runs padded, to watch which positions the loss reads."
         if is_random:
             line += " Dropout or noise draws other values than when padded, as with another seed."
         if packing.layout == "groups" and "flat" in self.chooser.refusals:
@@ -211,8 +241,6 @@ class BackboneRunner:
         self._state.notes.add(line, key=packing.layout)
 
     def _note_padded(self, reason: Reason, detail: str) -> None:
-        if reason is Reason.NO_GRADIENT:
-            return  # the comparison of the outputs decides that, and says so
         if reason is not Reason.NOT_WORTH_IT:
             self._state.layouts[self.name] = "off"
             self._state.last_error = Unsupported(reason, detail)
@@ -234,12 +262,3 @@ def _has_drawn(before: GlobalGenerators) -> bool:
     after = GlobalGenerators.capture(before.device)
     pairs = (before.cpu, after.cpu), (before.on_device, after.on_device)
     return any(old is not None and new is not None and not old.equal(new) for old, new in pairs)
-
-
-def _selected(output: Any, select: Select | None) -> Any:
-    if select is None:
-        return output
-    states = output[LAST]
-    return rebuilt(
-        output, {LAST: select(states.flatten(0, 1), TokenMap.identity(*states.shape[:2]))}
-    )

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..base.internals import enabling
 from ..base.rng import fork_rng
 from .grouping import cheapest_cut
 from .host import upload
 from .kernels import Card
-from .token_map import Segments, ranges
+from .token_map import Segments
 
 # Takes a bucket's queries, keys and values as (segments, heads, length, size), and its mask.
 # Returns (segments, length, heads, size), as the attention functions of Transformers do.
@@ -74,24 +75,22 @@ class BucketedAttention:
             costs = -(-keys[chosen] // step) * step * (most_queries + 64)
             for cut in cheapest_cut(costs, call_cost / features):
                 own = chosen[cut]
-                places = (
-                    _padded(segments.cu_seq_q, own, step),
-                    _padded(segments.cu_seq_k, own, step),
+                places = _padded(segments.cu_seq_q, own, step)
+                if not is_square:  # the last query comes first: see `_band`
+                    places = (segments.cu_seq_q[own] + segments.cu_seq_q[own + 1] - 1)[
+                        :, None
+                    ] - places
+                self.buckets.append(
+                    _Bucket(own, places, _padded(segments.cu_seq_k, own, step), is_square)
                 )
-                self.buckets.append(_Bucket(own, *places, is_square))
 
     @cached_property
     def _indices(self) -> tuple[Tensor, ...]:
         """Gathers for the buckets' queries, for their keys, and back from their outputs."""
         segments = self._segments
-        starts, offset = np.empty(len(segments.row), np.int64), 0
-        for bucket in self.buckets:
-            count, width = bucket.queries.shape
-            starts[bucket.segments] = offset + width * np.arange(count)
-            offset += bucket.queries.size
         queries = np.concatenate([bucket.queries.ravel() for bucket in self.buckets])
         keys = np.concatenate([bucket.keys.ravel() for bucket in self.buckets])
-        indices = queries, segments.key_token[keys], ranges(starts, segments.query_counts)
+        indices = queries, segments.key_token[keys], np.unique(queries, return_index=True)[1]
         return tuple(upload(index.astype(np.int64), self._device) for index in indices)
 
     def attend(
@@ -127,6 +126,10 @@ class BucketedAttention:
         if is_plain and hides_padding and not is_needed:
             return None
         send = partial(upload, device=self._device)
+        is_band = pattern.function is None and (pattern.reach[0] < 0 or not segments.has_gaps)
+        if is_band and pattern.reach[1] == 0 and not bucket.is_square:
+            band = _band(bucket, send(counts), pattern.reach[0], dtype)
+            return band.contiguous() if self._is_accelerator else band  # whose kernels align rows
         keys = send(segments.key_column[bucket.keys])[:, None, :]
         allowed = send(np.arange(bucket.keys.shape[1]) < counts[:, None])[:, None, :]
         if pattern != Pattern():
@@ -139,6 +142,18 @@ class BucketedAttention:
         )
 
 
+def _band(bucket: _Bucket, counts: Tensor, left: int, dtype: torch.dtype) -> Tensor:
+    """A causal mask for queries that run backwards, whose rows are one row moved along.
+
+    So it takes the memory of that row, where a long shared prefix would need queries × keys.
+    """
+    queries, keys = bucket.queries.shape[1], bucket.keys.shape[1]
+    back = counts[:, None] - 1 - torch.arange(queries + keys, device=counts.device)
+    is_hidden = (back < 0) | (back > left) if left >= 0 else back < 0
+    row = is_hidden.to(dtype) * torch.finfo(dtype).min  # finite, since a repeat may see no key
+    return row.unfold(1, keys, 1)[:, None, :queries]
+
+
 def _split(states: Tensor, index: Tensor, places: list[np.ndarray]) -> list[Tensor]:
     """One gather for all buckets, since each would otherwise get a gradient for every token."""
     parts = states.index_select(0, index).split([own.size for own in places])
@@ -146,6 +161,18 @@ def _split(states: Tensor, index: Tensor, places: list[np.ndarray]) -> list[Tens
         part.unflatten(0, own.shape).transpose(1, 2)
         for part, own in zip(parts, places, strict=True)
     ]
+
+
+def sdpa(is_causal: bool, scale: float | None, dropout: float, *bucket: Any) -> Tensor:
+    """torch's attention on one bucket."""
+    query, key, value, mask = bucket
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1 and Card.of(query.device).is_accelerator:  # or its math kernel would run
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    options: Any = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+    return functional.scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal and mask is None, **options
+    ).transpose(1, 2)
 
 
 # A compiler sees one operation, so its graph doesn't depend on the number or shapes of the buckets.
@@ -163,19 +190,11 @@ def _sdpa_in_buckets(
 ) -> Tensor:
     left, right, scale, dropout = options
 
-    def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        repeats = query.shape[1] // key.shape[1]
-        if repeats > 1:
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        is_causal = mask is None and right == 0
-        return functional.scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal, scale=scale
-        ).transpose(1, 2)
-
     query = states[0]
     buckets = _buckets_of(segments.numpy().tobytes(), query[0].numel(), query.device)
     with fork_rng(int(seed), query.device) if dropout else nullcontext():
-        output = buckets.attend(states, Pattern((left, right)), sdpa, is_eager=False)
+        attention = partial(sdpa, right == 0, scale, dropout)
+        output = buckets.attend(states, Pattern((left, right)), attention, is_eager=False)
     return functional.pad(output, (0, 0, 0, 0, 0, len(query) - len(output)))
 
 
@@ -206,10 +225,7 @@ def _backward_op(
 ) -> list[Tensor]:
     """Runs the forward pass again, since an operation can't keep a graph."""
     *states, segments, seed = saved
-    # torch turns autograd off inside an operation, and has no public way to turn it on again.
-    dispatcher: Any = torch._C  # noqa: SLF001
-    guard, keys = dispatcher._SetExcludeDispatchKeyGuard, dispatcher.DispatchKey  # noqa: SLF001
-    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False):
+    with enabling("AutogradFunctionality"), enabling("ADInplaceOrView"):
         leaves = tuple(one.detach().requires_grad_() for one in states)
         with torch.enable_grad():
             output = _sdpa_in_buckets(leaves, segments, seed, (left, right, scale, dropout))

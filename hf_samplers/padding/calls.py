@@ -68,6 +68,10 @@ class Call:
         starts = self.mask[:, 1:] & ~self.mask[:, :-1]
         return np.minimum(starts.sum(axis=1) + (starts.any(axis=1) & self.mask[:, 0]), 2)
 
+    def tensors(self) -> list[Tensor]:
+        leaves = tree_leaves((self.per_token, self.per_row, self.options))
+        return [one for one in leaves if isinstance(one, Tensor)]
+
     @property
     def arguments(self) -> dict[str, Any]:
         ready = {} if self.ready_masks is None else {MASK: self.ready_masks}

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..base.dry_run import NoRandomness, dry_run, in_eval_mode
+from ..base.dry_run import NoRandomness, dry_run, in_eval_mode, perturbed_weights
 from ..base.ranks import Ranks
+from ..base.snapshot import is_whole
 from .calls import MASK, Call, row_ends
 from .host import upload
 from .introspection import has_capacity, has_experts
@@ -57,8 +58,19 @@ class BackboneCheck:
         self._ranks = ranks
         self._mode = NoRandomness()
 
+    @staticmethod
+    def cost(call: Call, whole: Layout | None, is_first: int, is_regular: int) -> int:
+        """About the tokens that `run` computes."""
+        pair, narrow = min(call.rows, 2) * call.width, _NARROW_ROWS * min(call.width, _NARROW_WIDTH)
+        return pair + (sum(whole.passes) if whole else pair) + narrow * (2 * is_first + is_regular)
+
     def run(
-        self, call: Call, lay_out: Callable[[Call], Layout], whole: Layout | None, is_first: bool
+        self,
+        call: Call,
+        lay_out: Callable[[Call], Layout],
+        whole: Layout | None,
+        is_first: int,
+        is_regular: int,
     ) -> float:
         """Returns the tolerance. With `whole`, ours runs on all rows, and else on two of them."""
         if has_capacity(self._module):
@@ -75,8 +87,11 @@ class BackboneCheck:
             pair = call.select(rows)
             stock = self._stock_rows(pair, is_cramped=call.mask.sum() < pair.mask.size)
             floor = self._mode.tolerance(call.device)
-            if is_first or floor > _HALF_PRECISION:
-                self._check_rows_are_apart(_narrow(call), lay_out, floor)
+            if is_regular or floor > _HALF_PRECISION:
+                # An adapter that starts at zero would show nothing yet.
+                zeros = [w for w in self._module.parameters() if is_first and _is_zero(w)]
+                with perturbed_weights(self._module, zeros, scale=0.1):
+                    self._check_rows_are_apart(_narrow(call), lay_out, floor, bool(is_first))
             if whole is None:
                 ours = self._ours(pair, lay_out(pair), np.arange(len(rows)))
             else:
@@ -133,7 +148,7 @@ class BackboneCheck:
         return difference(narrow, [wide[row : row + 1, : own.shape[1]] for wide, own in same])
 
     def _check_rows_are_apart(
-        self, call: Call, lay_out: Callable[[Call], Layout], floor: float
+        self, call: Call, lay_out: Callable[[Call], Layout], floor: float, is_first: bool
     ) -> None:
         """Change every second row and the padding. No bit of the other rows may move.
 
@@ -146,14 +161,19 @@ class BackboneCheck:
         def moved(first: list[Tensor], second: list[Tensor]) -> bool:
             return difference([v[::2] for v in first], [v[::2] for v in second]) > tolerance
 
-        stock, kept = self._stock(before), _kept_tensors(self._modules)
-        self._require(not moved(stock, self._stock(after)), Reason.DEPENDS_ON_BATCH)
-        name = _first_changed(kept, _kept_tensors(self._modules))
-        self._require(name is None, Reason.KEEPS_STATE, name or "")
+        if is_first:
+            stock, kept = self._stock(before), _kept_tensors(self._modules)
+            self._require(not moved(stock, self._stock(after)), Reason.DEPENDS_ON_BATCH)
+            name = _first_changed(kept, _kept_tensors(self._modules))
+            self._require(name is None, Reason.KEEPS_STATE, name or "")
         ours = [self._ours(one, lay_out(one), np.arange(call.rows)) for one in (before, after)]
         self._require(not moved(*ours), Reason.LAYOUT_UNSUPPORTED, "rows leak into each other")
-        # Known before a long pass, where a position beyond its table would stop a GPU.
-        on_all_ranks(self._ranks, partial(check_within, difference(ours[0], stock), 4 * floor))
+        if is_first:  # known before a long pass, where a position beyond its table would stop a GPU
+            on_all_ranks(self._ranks, partial(check_within, difference(ours[0], stock), 4 * floor))
+
+
+def _is_zero(weight: Tensor) -> bool:
+    return weight.requires_grad and weight.ndim > 1 and is_whole(weight) and not weight.any()
 
 
 def _telling_rows(call: Call, whole: Layout | None) -> np.ndarray:
@@ -222,7 +242,7 @@ def _kept_tensors(modules: list[nn.Module]) -> dict[tuple[nn.Module, str], list[
         for name, value in vars(module).items():
             is_registry = name in ("_parameters", "_buffers", "_modules")
             if isinstance(value, Tensor | list | tuple | dict) and not is_registry:
-                kept[module, name] = [one for one in tree_leaves(value) if type(one) is Tensor]
+                kept[module, name] = [one for one in tree_leaves(value) if is_whole(one)]
     return kept
 
 

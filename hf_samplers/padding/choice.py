@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from ..base.ranks import Ranks
 from . import costs, introspection
@@ -18,7 +18,6 @@ from .reasons import Reason, Unsupported
 from .state import SkipState
 
 _ABOUT_THE_MODEL = (Reason.DEPENDS_ON_BATCH, Reason.KEEPS_STATE)
-_SIZES = "period, width and source width"  # what a check has covered
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,13 @@ class Request:
 class LayoutChooser:
     """Its decisions follow from the call and the history alone, and are alike on all `ranks`."""
 
-    def __init__(self, module: PreTrainedModel, name: str, state: SkipState, ranks: Ranks) -> None:
+    def __init__(self, backbone: Backbone, name: str, state: SkipState, ranks: Ranks) -> None:
+        module: Any = backbone.module
         self.weights_per_layer = introspection.weights_per_layer(module)
         self.refusals: dict[str, Unsupported] = {}  # why the latest call passed over a layout
         self._module = module
         self._name = name
-        self._backbone = Backbone(module)
+        self._backbone = backbone
         self._state = state
         self._ranks = ranks
 
@@ -56,6 +56,8 @@ class LayoutChooser:
         """From the fastest down, the layouts that haven't failed and that save time."""
         call, asked = request.call, self._state.options.layout
         self.refusals = {}
+        # A wider batch may change the backbone, as under dynamic RoPE, also if it runs padded.
+        self._state.history.record(f"{self._name}: widest", *self._ranks.maximum(call.width))
         for name in ("flat", "groups") if asked == "auto" else (asked,):
             for counts_tokens in (False, True) if request.gaps else (False,):
                 packing = Packing(name, counts_tokens)
@@ -128,36 +130,61 @@ class LayoutChooser:
         self._state.history.refuse(self._key(Packing("flat", shares_prefixes=True), ""), error)
 
     def passes_check(self, request: Request, packing: Packing, layout: Layout) -> bool:
-        """A check is due once in each period, and for a batch that is larger than any checked."""
-        state, call = self._state, request.call
+        """A check is due once in each period, and for a batch that is larger than any checked.
+
+        Raises `Unsupported` if it would cost more than skipping saves.
+        """
+        state, call, history = self._state, request.call, self._state.history
         kind = f"{self._key(packing, request.gaps)}; {request.kind}"
-        key, tokens_key = f"{kind}; {_SIZES}", f"{kind}; tokens"
-        sizes = state.period, call.width, call.source_width
-        is_first, is_due, is_larger = self._ranks.maximum(
-            key not in state.history.passed,
-            state.history.is_due(key, *sizes),
-            state.history.is_due(tokens_key, layout.token_map.tokens),
-        )
-        if not (is_first or is_due or is_larger):
+        widest = history.highest(f"{self._name}: widest")
+        covers = {
+            f"{kind}; period": [state.period],
+            f"{kind}; widths": [call.width, call.source_width, widest],
+            f"{kind}; tokens": [layout.token_map.tokens],
+        }
+        if self._ranks.any(bool(state.unpaid) and call.mask.tobytes() in state.unpaid):
+            raise Unsupported(Reason.NOT_WORTH_IT)
+        due = [history.is_due(key, *numbers) for key, numbers in covers.items()]
+        is_new = f"{kind}; period" not in history.passed
+        is_first, is_regular, is_wider, is_larger = self._ranks.maximum(is_new, *due)
+        if not (is_regular or is_wider or is_larger):
             return True
         # Two rows alone might share nothing, and groups must be as many as in training.
-        is_whole = is_larger or packing != Packing("flat", packing.counts_tokens)
+        whole = layout if is_larger or packing != Packing("flat", packing.counts_tokens) else None
         check = BackboneCheck(self._module, uncompiled(request.forward), self._ranks)
-        lay_out = partial(self._lay_out, packing)
+        self._pay(check.cost(call, whole, is_first, is_regular), call, layout, bool(is_regular))
         try:
-            tolerance = check.run(call, lay_out, layout if is_whole else None, bool(is_first))
+            tolerance = check.run(
+                call, partial(self._lay_out, packing), whole, is_first, is_regular
+            )
         except Unsupported as error:
             self._refuse(request, packing, error)
             return False
         state.tolerance = max(state.tolerance, tolerance)
-        state.history.record(key, *sizes)
-        state.history.record(tokens_key, layout.token_map.tokens)
+        for key, numbers in covers.items():
+            history.record(key, *numbers)
         return True
 
-    def forget_narrower_checks(self, call: Call) -> None:
-        """A wider batch that runs unchecked may change the backbone, as under dynamic RoPE."""
-        (width,) = self._ranks.maximum(call.width)
-        passed = self._state.history.passed
-        for key in list(passed):
-            if key.startswith(f"{self._name}:") and key.endswith(_SIZES) and passed[key][1] < width:
-                del passed[key]
+    def _pay(self, tokens: int, call: Call, layout: Layout, is_regular: bool) -> None:
+        """A regular check may be paid by the batches ahead, and any other only by those so far."""
+        state = self._state
+        layers = getattr(self._module.config, "num_hidden_layers", None) or 1
+        is_brief = tokens * layers * self.weights_per_layer < costs.FREE_CHECK
+        is_training = self._module.training or torch.is_grad_enabled()
+        is_free = is_regular and is_brief and (is_training or state.is_own_loop)
+        cost = 0 if is_free or state.options.is_forced or state.checks_any_batch else tokens
+        ahead = _saving(call, layout) * (state.horizon if is_regular else 1)
+        if not self._ranks.any(not cost or cost <= state.history.credit + ahead):
+            if self._module.training and not torch.is_grad_enabled():
+                state.unpaid.add(call.mask.tobytes())
+                state.has_drawn = True
+            raise Unsupported(Reason.NOT_WORTH_IT)
+        state.history.credit -= 0 if is_regular else cost
+
+    def note_saving(self, call: Call, layout: Layout) -> None:
+        self._state.history.credit += _saving(call, layout)
+
+
+def _saving(call: Call, layout: Layout) -> int:
+    """In tokens of a forward pass. The backward pass costs two more."""
+    return (call.mask.size - sum(layout.passes)) * (3 if torch.is_grad_enabled() else 1)

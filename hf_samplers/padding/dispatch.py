@@ -9,22 +9,19 @@ from typing import Any
 import torch
 from accelerate.utils import is_compiled_module
 from torch import nn
-from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 
-from ..base.dry_run import dry_run
 from ..base.overrides import overriding
 from ..base.ranks import Ranks
+from ..base.trusted import has_own_hook, own_code_in
 from . import introspection
 from .attention import recompute
 from .backbone import BackboneRunner
-from .calls import Outer, given_names
-from .comparison import OutputComparison
+from .calls import Outer
 from .head import HeadRunner, Selection, has_language_head
 from .layouts import Forward
 from .outputs import CACHES
-from .patches import Handler, Patch, by_name, uncompiled
-from .reasons import Reason, Unsupported
+from .patches import Handler, Patch, by_name
 from .state import SkipOptions, SkipState
 
 
@@ -52,7 +49,7 @@ class Dispatcher:
         for model in models:
             ranks = Ranks.world() if introspection.is_sharded(model) else Ranks()
             self._add(introspection.unwrapped(model), ranks)
-        self._custom = set(filter(introspection.has_custom_head, self._ranks))
+        self._models = models
         self._outers = {
             module: (introspection.is_seq2seq(module), module.can_generate())
             for module in self._ranks
@@ -92,22 +89,10 @@ class Dispatcher:
         return next((name for name in ("groups", "flat") if name in layouts), "off")
 
     @property
-    def may_spoil_a_step(self) -> bool:
-        refusals = (self.state.placeholders_refusal(one.name) for one in self.backbones.values())
-        return bool(self.heads) or not all(refusals)
-
-    @property
     def skips_through_head(self) -> bool:
         """Whether the memory of a pass follows its real tokens, as far as is known."""
         is_off = bool(self.state.layouts) and self.layout == "off"
         return not is_off and any(head.is_possible for head in self.heads.values())
-
-    def give_up_heads(self, reason: Reason) -> bool:
-        """Run them on all positions from now on. Returns whether that changes anything."""
-        heads = [head for head in self.heads.values() if head.is_possible]
-        for head in heads:
-            head.refuse(Unsupported(reason))
-        return bool(heads)
 
     def check_forced_layout(self) -> None:
         asked, error = self.state.options.layout, self.state.last_error
@@ -135,53 +120,22 @@ class Dispatcher:
     ) -> Any:
         if not self.is_active or torch.jit.is_tracing():
             return forward(*args, **kwargs)
-        call = partial(self._enter, module, forward, args, kwargs)
-        return call() if module in self._custom else self.state.watch.following(call)
-
-    def _enter(
-        self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]
-    ) -> Any:
         if not self._scope.is_outermost:
             return self._run(module, forward, args, kwargs)
         self.before_call()
+        self.state.is_tested = self.state.has_tested_loss and not self._has_own_reader()
         try:
             with self._within(is_outermost=False):
-                if torch.is_grad_enabled():
-                    return self._run_watched(module, forward, args, kwargs)
-                return self._run_unwatched(module, forward, args, kwargs)
+                return self._run(module, forward, args, kwargs)
         finally:
             self.state.host.forget_fetched()
 
-    def _run_watched(
-        self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]
-    ) -> Any:
-        try:
-            return self._run(module, forward, args, kwargs)
-        except torch.OutOfMemoryError:
-            if self._ranks[module].size > 1 or not self.state.stop_observing():
-                raise
-        return self._run(module, forward, args, kwargs)
-
-    def _run_unwatched(
-        self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]
-    ) -> Any:
-        state = self.state
-        if state.allows_unwatched:
-            return self._run(module, forward, args, kwargs)
-        key = f"outputs {list(self._ranks).index(module)}: {module.training} {given_names(kwargs)}"
-        dry = partial(dry_run, module)
-        comparison = OutputComparison(state, key, self._ranks[module], dry, module in self._custom)
-        # Some models add their outputs to the dict that they are given.
-        copies = tree_map(lambda leaf: leaf, (args, kwargs))
-        output = comparison.run(
-            partial(self._run, module, forward, args, kwargs),
-            partial(self._run, module, uncompiled(forward), *copies),
-            next(module.parameters()).device,
-            (args, kwargs),
-        )
-        if state.was_denied and not state.in_evaluation:
-            state.note_padded(Reason.NO_GRADIENT)
-        return output
+    def _has_own_reader(self) -> bool:
+        around = [
+            m for one in self._models for m in introspection.modules_around(one, self.backbones)
+        ]
+        heads = (module for module in around if module not in self.backbones)
+        return has_own_hook(around) or own_code_in(heads) is not None
 
     def _run(self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not isinstance(module, PreTrainedModel):
@@ -197,19 +151,13 @@ class Dispatcher:
             output = self.backbones[module].run(forward, named, scope.outer, select)
         else:
             with self._within(outer=self._outer(module, arguments)):
-                output = (
-                    self.heads[module].run(forward, named) if self._may_select(module) else None
-                )
+                may_select = module in self.heads and scope.selection is None
+                output = self.heads[module].run(forward, named) if may_select else None
                 if output is None:
                     output, as_tuple = forward(*args, **kwargs), False
         if scope.selection is not None:
             scope.selection.inner = module, output  # the outermost of these returns last
         return output.to_tuple() if as_tuple and hasattr(output, "to_tuple") else output
-
-    def _may_select(self, module: nn.Module) -> bool:
-        # A step of an evaluation can't be run again, as one that misuses the logits must.
-        may_misuse = self.state.in_evaluation and torch.is_grad_enabled()
-        return module in self.heads and self._scope.selection is None and not may_misuse
 
     def _outer(self, module: nn.Module, arguments: dict[str, Any]) -> Outer:
         around, (is_seq2seq, generates) = self._scope.outer, self._outers[module]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from copy import copy
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from transformers import PreTrainedModel
 from ..base.dry_run import NoRandomness, dry_run
 from ..base.overrides import overriding
 from ..base.ranks import Ranks
-from ..base.snapshot import library_of
+from ..base.trusted import has_own_hook, own_code_in
 from ..batch import IGNORED
 from . import costs, introspection
 from .backbone import BackboneRunner
@@ -22,15 +21,17 @@ from .calls import MASK, Outer, given_names, targets_of
 from .checks import check_within, difference
 from .host import upload
 from .layouts import Forward
+from .lazy import plain
+from .missing import BACKBONE, HEAD
 from .outputs import without_caches
 from .patches import uncompiled
 from .reasons import Reason, Unsupported, on_all_ranks
 from .selection import HeadCall, Selection
-from .state import SkipState
-from .token_map import TokenMap
+from .state import Reader, SkipState
+from .unpacking import States
 
-# Custom code may treat the positions in any way, and from any step on.
-_KNOWN_HEADS = ("transformers", "accelerate", "trl", "liger_kernel")
+# Logits that are read are copied into the padded shape, which pays only up to this share of it.
+_MOST_COPIED = 0.5
 _CHECKED_COLUMNS = 12
 
 
@@ -59,9 +60,10 @@ class HeadRunner:
         self._state = state
         self._ranks = ranks
         self._selecting = selecting
-        self._needs_rows = not self._is_known_code()  # in the latest call
-        self._shifts = (True, False) if module.can_generate() else (False,)
         self._inner_models = introspection.pretrained_models(module)[1:]
+        self._innermost = introspection.backbones_of(module)
+        self._needs_rows = self._has_own_code()  # in the latest call
+        self._shifts = (True, False) if module.can_generate() else (False,)
         config = module.config.get_text_config()
         weights = getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 0)
         layers = getattr(config, "num_hidden_layers", None) or 1
@@ -75,14 +77,14 @@ class HeadRunner:
     def run(self, forward: Forward, arguments: dict[str, Any]) -> Any:
         """The model's output, or None to run its head padded."""
         try:
-            selection = on_all_ranks(self._ranks, partial(self._select, forward, arguments))
+            selection = on_all_ranks(self._ranks, partial(self._select, arguments))
         except Unsupported as error:
             self._needs_rows = error.reason in (Reason.UNKNOWN_INPUT, Reason.OWN_HEAD)
             if error.reason is Reason.OWN_HEAD:
                 self._state.notes.add(f"The head runs on all positions. {error}", key="own head")
             return None
         self._needs_rows = False
-        if not self._ranks.any(self._is_worthwhile(selection)):
+        if not self._suits_its_reader(selection):
             return None
         key = f"{self._key(selection.shifts)}; {given_names(arguments)}"
         run = partial(self._run_selected, forward, arguments, selection)
@@ -95,29 +97,29 @@ class HeadRunner:
         except Unsupported as error:
             return self._fall_back(forward, arguments, selection, error)
         self._state.history.record(key, self._state.period)
-        where = "real" if selection.is_all_real else "labelled"
-        self._state.notes.add(f"The head runs on the {where} positions.")
+        self._state.notes.add("The head runs on the labelled positions.", key="labels")
         return output
 
     def _key(self, shifts: bool) -> str:
         return f"{self.name}, {'shifted' if shifts else 'aligned'}"
 
-    def _is_known_code(self) -> bool:
-        module = self._module
-        code = [type(module).forward, vars(module).get("_loss_function", type(module).forward)]
-        return all(library_of(one) in _KNOWN_HEADS for one in code)
+    def _has_own_code(self) -> bool:
+        """It may treat the positions in any way, and from any step on."""
+        head = introspection.head_modules(self._module)
+        between = [one for one in self._inner_models if one not in self._innermost]
+        is_own = own_code_in([*head, *between]) is not None
+        return is_own or has_own_hook([*head[1:], *self._inner_models])
 
-    def _select(self, forward: Forward, arguments: dict[str, Any]) -> Selection:
+    def _select(self, arguments: dict[str, Any]) -> Selection:
         """Raises `Unsupported` if the head must run on all positions."""
         state, tensors = self._state, Outer(arguments).labels()
         untried = [one for one in self._shifts if not state.history.refusal(self._key(one))]
         if not untried or _needs_rows(arguments, self._module):
             raise Unsupported(Reason.UNKNOWN_INPUT)
-        self._check_nobody_looks_inside(forward)
+        if self._has_own_code():
+            raise Unsupported(Reason.OWN_HEAD)
         shifts, like = untried[0], next(iter(tensors.values()))
-        # On an accelerator, TRL's fused head picks the labelled positions itself.
-        is_fused = arguments.get("fused_lm_head") and not like.is_cpu
-        if is_fused or self._backbone.chooser.is_too_small(like):
+        if self._backbone.chooser.is_too_small(like):
             raise Unsupported(Reason.NOT_WORTH_IT)
 
         # The backbone reads the other inputs next, and one copy is one wait.
@@ -128,23 +130,29 @@ class HeadRunner:
         real = state.host.read(alike[MASK]) != 0 if MASK in alike else np.ones_like(chosen)
         if not shifts and (chosen & ~real).any():
             raise Unsupported(Reason.PADDING_LABELS)
-        return self._with_all_real(Selection(labels, shifts, chosen, like.device), real)
+        return Selection(labels, shifts, chosen, real, like.device)
 
-    def _with_all_real(self, selection: Selection, real: np.ndarray) -> Selection:
-        """If the logits get read. A sharded head couldn't run later, on one rank alone."""
-        if self._ranks.size == 1 and not self._state.history.refusal(f"{self.name}, later"):
-            return selection
-        if not self._state.check_placeholders(self._backbone.name, real.shape):
-            raise Unsupported(Reason.READS_PADDING)
-        selection.chosen |= real
-        selection.is_all_real = True
-        return selection
+    def _suits_its_reader(self, selection: Selection) -> bool:
+        """Adds the positions that the reader needs. Returns whether to select at all."""
+        state, is_sharded = self._state, self._ranks.size > 1
+        need = self._backbone.need()[0]
+        is_read = self._reader().known("reads logits")
+        if need == HEAD or (is_sharded and state.is_own_loop):
+            selection.chosen |= selection.real
+            if need:
+                why = Reason.LOGITS_READ.explain()
+                state.notes.add(f"The head also runs on the positions without labels. {why}")
+        is_copied = is_read and selection.chosen.mean() > _MOST_COPIED
+        # A fused head is a custom function, which must not be given positions that were skipped.
+        pays = self._is_worthwhile(selection) or not selection.real.all()
+        if need == BACKBONE or not self._ranks.any(pays and not is_copied):
+            return False
+        if is_sharded and self._backbone.is_observed(is_selected=True):
+            selection.expected, selection.chosen = selection.chosen, np.ones_like(selection.chosen)
+        return True
 
-    def _check_nobody_looks_inside(self, forward: Forward) -> None:
-        reshaped = [*introspection.head_modules(self._module)[1:], *self._inner_models]
-        is_known = self._is_known_code() and library_of(uncompiled(forward)) in _KNOWN_HEADS
-        if not is_known or introspection.foreign_hook(reshaped):
-            raise Unsupported(Reason.OWN_HEAD)
+    def _reader(self) -> Reader:
+        return self._state.reader(self._backbone.name, self._innermost[0])
 
     def _is_worthwhile(self, selection: Selection) -> bool:
         chosen, floor = selection.chosen, self._backbone.chooser.floor(selection.device)
@@ -156,34 +164,13 @@ class HeadRunner:
     def _run_selected(
         self, forward: Forward, arguments: dict[str, Any], selection: Selection
     ) -> Any:
-        labels = selection.labels_at(selection.chosen)
-        output = self._selecting(forward, arguments | labels, selection)
-        return self._head(uncompiled(forward), arguments, selection).padded_again(output)
-
-    def _head(self, forward: Forward, arguments: dict[str, Any], selection: Selection) -> HeadCall:
-        state = self._state
-        # The logits may be read after an evaluation has given the training its history back.
-        note_read = partial(self._note_read, copy(state))
-        watch = partial(state.watch.add, self._backbone.name)
-        callbacks = state.watch.placeholders, watch, note_read, self._note_misuse
-        return HeadCall(self._module, forward, arguments, selection, *callbacks)
-
-    def _note_read(self, state: SkipState) -> None:
-        error = Unsupported(Reason.LOGITS_READ)
-        if not state.in_dry_run:
-            state.history.refuse(f"{self.name}, later", error)
-        if not (state.in_dry_run or state.in_evaluation):
-            state.notes.add(f"The head also runs on the positions without labels. {error}")
-
-    def refuse(self, error: Unsupported) -> None:
-        for shifts in self._shifts:
-            self._state.history.refuse(self._key(shifts), error)
-        self._state.notes.add(f"The head runs on all positions. {error}", key="head")
-
-    def _note_misuse(self) -> None:
-        error = Unsupported(Reason.LOGITS_GRADIENT)
-        self.refuse(error)
-        self._state.watch.spoil(f"{error} This step can't be run again, and later ones are right.")
+        output = self._selecting(forward, arguments | selection.labels_at(), selection)
+        if selection.expected is not None:
+            self._reader().note("observed")
+        reading = self._reader().note_need, self._ranks.size > 1, self._state.is_tested
+        eager = uncompiled(forward)
+        head = HeadCall(self._module, eager, arguments, selection, *reading, eager is not forward)
+        return head.padded_again(output)
 
     def _fall_back(
         self, forward: Forward, arguments: dict[str, Any], selection: Selection, error: Unsupported
@@ -194,10 +181,7 @@ class HeadRunner:
             self._state.notes.add(f"The head runs on all positions. {error}", key="head")
         if selection.inner is None:
             return None
-        states = self._state.watch.unpack(
-            self._backbone.name, selection.states, selection.token_map
-        )
-        return self._head(forward, arguments, selection).on(states)
+        return HeadCall(self._module, forward, arguments, selection).on(selection.states.padded())
 
     def _check(self, forward: Forward, arguments: dict[str, Any], real: Selection) -> None:
         """The head and its loss both ways, on the states around the first and the last label."""
@@ -205,25 +189,23 @@ class HeadRunner:
         labels = {name: values[places] for name, values in real.labels.items()}
         for values in labels.values():
             values[1, ::3] = IGNORED  # so that the rows differ in their number of labels
-        device = real.states.device
-        slot = upload(real.token_map.slot[places].clip(0).astype(np.int64), device)
+        device = real.states.packed.device
+        slot = upload(real.states.token_map.slot[places].clip(0).astype(np.int64), device)
         # Large states spread the logits, so that a loss on the wrong labels is another loss.
-        states = 8 * real.states.detach()[slot]
+        states = 8 * real.states.packed.detach()[slot]
         chosen = targets_of(labels, real.shifts) != IGNORED
-        selection = Selection(labels, real.shifts, chosen, real.device)
+        selection = Selection(labels, real.shifts, chosen, np.ones_like(chosen), real.device)
         selection.inner = real.inner
         given = {name: upload(values, device) for name, values in labels.items()}
         with ExitStack() as stack:
-            stack.enter_context(
-                dry_run(self._module, skip=introspection.backbones_of(self._module))
-            )
+            stack.enter_context(dry_run(self._module, skip=self._innermost))
             stack.enter_context(overriding(self._state, in_dry_run=True))
             stack.enter_context(torch.no_grad())
             mode = stack.enter_context(NoRandomness())
-            head = self._head(forward, arguments, selection)
-            stock = _tensors(head.on(states, given))
-            taken = selection.take(states.flatten(0, 1), TokenMap.identity(*states.shape[:2]))
-            ours = _tensors(head.padded_again(head.on(taken, selection.labels_at(chosen))))
+            head = HeadCall(self._module, forward, arguments, selection)
+            taken = selection.take(States.whole(states))
+            stock, ours = head.on(states, given), head.on(taken, selection.labels_at())
+            stock, ours = _tensors(stock, chosen), _tensors(head.padded_again(ours), chosen)
         check_within(difference(ours, stock), mode.tolerance(device))
 
 
@@ -249,6 +231,10 @@ def _around_labels(selection: Selection) -> tuple[np.ndarray, np.ndarray]:
     return rows[:, None], starts[:, None] + np.arange(count)
 
 
-def _tensors(output: Any) -> list[Tensor]:
-    values = without_caches(output).values()
-    return [value.reshape(1, -1) for value in values if isinstance(value, Tensor)]
+def _tensors(output: Any, chosen: np.ndarray) -> list[Tensor]:
+    """The logits only where they are chosen, since the others come from the stock code."""
+    values = [one for one in without_caches(output).values() if isinstance(one, Tensor)]
+    for number, value in enumerate(values):
+        if value.ndim > 2 and value.shape[:2] == chosen.shape:
+            values[number] = value[upload(chosen, value.device)]
+    return [plain(value).reshape(1, -1) for value in values]

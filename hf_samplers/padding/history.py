@@ -17,6 +17,7 @@ class History:
 
     passed: dict[str, list[int]] = field(default_factory=dict)
     refused: dict[str, list[str]] = field(default_factory=dict)
+    credit: float = 0  # the tokens that skipping has saved, less those that checks have cost
 
     def is_due(self, key: str, *numbers: int) -> bool:
         covered = self.passed.get(key)
@@ -24,6 +25,9 @@ class History:
 
     def record(self, key: str, *numbers: int) -> None:
         self.passed[key] = list(map(max, numbers, self.passed.get(key, numbers)))
+
+    def highest(self, key: str) -> int:
+        return self.passed.get(key, [0])[0]
 
     def refuse(self, key: str, error: Unsupported) -> None:
         self.refused.setdefault(key, [error.reason.name, error.detail])
@@ -40,7 +44,8 @@ class History:
             for key, numbers in other["passed"].items():
                 self.record(key, *numbers)
             for key, refusal in other["refused"].items():
-                self.refused.setdefault(key, refusal)
+                if refusal[0] in Reason.__members__:  # a reason that is gone no longer holds
+                    self.refused.setdefault(key, refusal)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"passed": dict(self.passed), "refused": dict(self.refused)}
+        return {"passed": dict(self.passed), "refused": dict(self.refused), "credit": self.credit}

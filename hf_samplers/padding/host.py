@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.snapshot import version_of
+from ..base.internals import version_of
 from ..batch import tensor_in
 
 LABELS = ("labels", "shift_labels")

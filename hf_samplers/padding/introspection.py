@@ -1,18 +1,16 @@
 """Find the parts of a model that matter here. The checks judge what is found."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Container
 
 import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..base.snapshot import is_linear, library_of
+from ..base.trusted import hooks_on, is_own, library_of, own_code_in
+from .reasons import Reason, Unsupported
 
-# Their hooks move weights, profile, add NEFTune's noise or collect outputs that we unpack.
-_KNOWN_HOOKS = ("accelerate", "deepspeed", "torch", "transformers", "trl")
-_KNOWN_MODULES = ("peft", "sentence_transformers", "torch", "transformers", "trl")
-_HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed.fsdp.fully", "deepspeed")
 
 
@@ -53,13 +51,10 @@ def head_modules(task_model: nn.Module) -> list[nn.Module]:
     return [task_model, *(module for child in children for module in head_modules(child))]
 
 
-def has_custom_head(model: nn.Module) -> bool:
-    """Whether any code around the backbones is the user's, and so may read any position."""
-    inside = {module for backbone in backbones_of(model) for module in backbone.modules()}
-    around = (
-        module for module in model.modules() if module not in inside and not is_linear(module)
-    )
-    return any(library_of(type(module).forward) not in _KNOWN_MODULES for module in around)
+def modules_around(model: nn.Module, backbones: Container[nn.Module]) -> list[nn.Module]:
+    """Those whose code or hooks get a backbone's output, the backbones among them."""
+    children = () if model in backbones else model.children()
+    return [model, *(module for child in children for module in modules_around(child, backbones))]
 
 
 def has_config(module: nn.Module) -> bool:
@@ -91,18 +86,28 @@ def weights_per_layer(backbone: PreTrainedModel) -> float:
     return max(1, sum(counts)) / (getattr(backbone.config, "num_hidden_layers", None) or 1)
 
 
-def foreign_hook(modules: Iterable[nn.Module]) -> str | None:
-    """The name of a hook on these modules, or on all, that could see their packed tensors."""
-    registries = [getattr(nn.modules.module, f"_global_{kind}") for kind in _HOOK_KINDS]
-    registries += [vars(module)[f"_{kind}"] for module in modules for kind in _HOOK_KINDS]
-    for registry in filter(None, registries):
-        for hook in registry.values():
-            name = getattr(hook, "__name__", type(hook).__name__)
-            library = library_of(hook)
-            # PEFT's other hooks hand an adapter's name or offset to each row.
-            is_pefts = library == "peft" and name.startswith("make_inputs_require_grad")
-            if library not in _KNOWN_HOOKS and not is_pefts:
-                return name
+def code_inside(backbone: PreTrainedModel, is_vouched: bool) -> Unsupported | None:
+    """Why the backbone must get padded rows for the sake of code that runs inside it."""
+    modules = list(backbone.modules())
+
+    def name(module: nn.Module | None) -> str:
+        paths = (path for path, one in backbone.named_modules() if one is module)
+        return "all modules" if module is None else next(paths) or type(module).__name__
+
+    for module, hook in hooks_on(modules[1:]):
+        title = getattr(hook, "__name__", type(hook).__name__)
+        if is_own(hook) and not is_vouched:
+            return Unsupported(Reason.HOOK, f"{title}, on {name(module)}")
+        # PEFT's other hooks hand an adapter's name or offset to each row.
+        if library_of(hook) == "peft" and not title.startswith("make_inputs_require_grad"):
+            return Unsupported(Reason.ROW_ADAPTERS)
+    if is_vouched:
+        return None
+    if (module := own_code_in(modules)) is not None:
+        return Unsupported(Reason.OWN_CODE, f"{name(module)}, a {type(module).__name__}")
+    attention = backbone.config._attn_implementation  # noqa: SLF001 - Transformers documents it
+    if is_own(ALL_ATTENTION_FUNCTIONS.get(attention)):
+        return Unsupported(Reason.OWN_CODE, f"the attention {attention}")
     return None
 
 

@@ -74,11 +74,11 @@ class Backbone:
 
     @contextmanager
     def not_reentrant(self) -> Iterator[None]:
-        """Reentrant checkpoints give a weight one gradient for each group, which DDP refuses."""
+        """Reentrant checkpoints give a weight a gradient for each pass, which DDP refuses."""
         with ExitStack() as stack:
-            for module in self.module.modules() if torch.distributed.is_initialized() else ():
+            for module in self.module.modules():
                 for name, function in list(vars(module).items()):
-                    if isinstance(function, partial) and function.keywords.get("use_reentrant"):
+                    if type(function) is partial and function.keywords.get("use_reentrant"):
                         changed = {name: partial(function, use_reentrant=False)}
                         stack.enter_context(overriding(module, **changed))
             yield

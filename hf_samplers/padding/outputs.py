@@ -31,21 +31,8 @@ def without_caches(output: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in output.items() if name not in CACHES}
 
 
-def leaves_of(result: Any) -> list[Any]:
-    """The numbers and tensors in a nest of them, caches aside."""
-    if isinstance(result, Mapping):
-        result = list(without_caches(result).values())
-    leaves = []
-    for leaf in tree_leaves(result):
-        if isinstance(leaf, Mapping):
-            leaves += leaves_of(leaf)
-        elif leaf is not None:
-            leaves.append(leaf)
-    return leaves
-
-
-def tensors_of(result: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves_of(result) if isinstance(leaf, Tensor)]
+def tensors_of(output: Mapping[str, Any]) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(without_caches(output)) if isinstance(leaf, Tensor)]
 
 
 def rebuilt(output: ModelOutput, values: dict[str, Any]) -> ModelOutput:

@@ -10,6 +10,7 @@ from ..base.ranks import Ranks
 T = TypeVar("T")
 
 _NOTHING = "The result is unaffected; a token budget removes most padding for any model"
+_VOUCH = 'If it treats all positions alike, say so with skip_padding="flat" or "groups"'
 
 
 class Reason(Enum):
@@ -28,8 +29,8 @@ class Reason(Enum):
     NO_BACKBONE = "The model holds no Transformers model that takes tokens", _NOTHING
     # One call.
     NOT_WORTH_IT = (
-        "A batch has too little to skip for that to be faster",
-        'On an accelerator, use larger batches or set skip_padding="flat"',
+        "A batch has too little to skip for that and its checks to be faster",
+        "Larger batches gain more",
     )
     NO_MASK = (
         "The model is given no attention mask of zeros and ones for each row",
@@ -41,33 +42,23 @@ class Reason(Enum):
         "The call asks for attention weights, or for hidden states with gradients",
         "Leave out output_attentions and output_hidden_states unless the loss needs them",
     )
-    HOOK = "A hook looks inside the model", "Remove it, or put it on the whole model"
+    HOOK = "A hook looks inside the backbone", f"Put it on the whole model. {_VOUCH}"
+    OWN_CODE = "Code that is no library's runs inside the backbone", _VOUCH
+    ROW_ADAPTERS = "PEFT gives each row an adapter or an offset of its own", _NOTHING
     PADDING_LABELS = "Padded positions have labels", "Set those labels to -100"
     EMPTY_ROW = "A row has no tokens", "Filter out the empty rows"
     EAGER_LEFT_PADDING = (
         "A row's first token is scored from padding, which eager attention lets see everything",
         "Pad on the right, or load the model with SDPA",
     )
-    NO_GRADIENT = (
-        "A pass without gradients returns values for padded positions, where no use can be watched",
-        "In an evaluation, ask only for the loss or for one value for each row",
-    )
-    REPEATED_PASS = (
-        "A pass with dropout repeats one that ran padded, and must draw the same masks",
-        "Turn dropout off",
-    )
     # The model and the loss.
     READS_PADDING = (
-        "The head or the loss reads padded positions",
-        "Mask them, if that is unintended",
+        "The head, the loss or other code reads padded positions, or keeps an output that has some",
+        "Mask them first, if that is unintended",
     )
-    READS_WITHOUT_GRADIENT = (
-        "A weight, a target or a metric is made from detached outputs at padded positions",
-        "Mask those positions before they are summed up, kept or leave torch",
-    )
-    DETACHED = (
-        "The loss uses the backbone's output without its gradient, so that use can't be watched",
-        "Freeze the backbone with requires_grad_(False) in place of detaching its output",
+    UNTESTED_READER = (
+        "Your code gets the outputs of a sharded model, where one rank can't compute more later",
+        "Use a token budget to remove most padding",
     )
     DEPENDS_ON_BATCH = (
         "A row's output depends on other rows or on padding",
@@ -84,15 +75,7 @@ class Reason(Enum):
         "The head or its loss is custom code, or has a hook",
         "Compute the loss in compute_loss, or use the model's own",
     )
-    LOGITS_GRADIENT = (
-        "Your code takes or changes the gradient of the logits",
-        "Compute the loss from the logits yourself, without passing labels to the model",
-    )
-    LOGITS_COMPILED = (
-        "Your code passes the logits to a function that is compiled with fullgraph=True",
-        "Compile it without that option",
-    )
-    LOGITS_READ = "Your code reads the logits", "Read them only in evaluation"
+    LOGITS_READ = "Your code reads the logits", "Mask them by the labels first"
 
     def explain(self, detail: str = "") -> str:
         happened, remedy = self.value

@@ -5,7 +5,6 @@ match. To run the head again on other states, the model is called with the backb
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,15 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from ..base.overrides import overriding
+from ..base.rng import GlobalGenerators
 from ..batch import IGNORED
 from .calls import targets_of
 from .host import upload
 from .introspection import head_modules
 from .layouts import Forward
-from .lazy import Deferred, lazily
+from .lazy import LazyPadded, with_stand_ins
+from .missing import BACKBONE, HEAD
+from .origins import Frozen, Origin, lazily
 from .outputs import LAST, rebuilt
-from .token_map import TokenMap
-from .watch import needing_gradient
+from .unpacking import States
 
 
 @dataclass
@@ -33,23 +34,22 @@ class Selection:
     labels: dict[str, np.ndarray]
     shifts: bool
     chosen: np.ndarray  # (rows, width)
+    real: np.ndarray
     device: torch.device
-    is_all_real: bool = False  # else only the labelled ones, and the others' logits wait to be read
-    states: Tensor = field(init=False)
-    token_map: TokenMap = field(init=False)
+    # Those that its reader is taken to need. They are fewer in a sharded model's observed pass.
+    expected: np.ndarray | None = None
+    states: States = field(init=False)
     # The model that the task model calls, and its output.
     inner: tuple[nn.Module, Any] | None = None
 
-    def take(self, states: Tensor, token_map: TokenMap) -> Tensor:
-        self.states, self.token_map = states, token_map
-        return self.states_at(states, self.chosen)
+    def take(self, states: States) -> Tensor:
+        self.states = states
+        tokens = np.append(states.token_map.slot[self.chosen], 0).astype(np.int64)
+        return states.packed.index_select(0, upload(tokens, states.packed.device))[None]
 
-    def states_at(self, states: Tensor, where: np.ndarray) -> Tensor:
-        tokens = np.append(self.token_map.slot[where], 0).astype(np.int64)
-        return states.index_select(0, upload(tokens, states.device))[None]
-
-    def labels_at(self, where: np.ndarray) -> dict[str, Tensor]:
-        aligned = np.append(targets_of(self.labels, self.shifts)[where], IGNORED)
+    def labels_at(self, places: np.ndarray | None = None) -> dict[str, Tensor]:
+        where = self.chosen.ravel() if places is None else places
+        aligned = np.append(targets_of(self.labels, self.shifts).ravel()[where], IGNORED)
         rows = dict.fromkeys(self.labels, aligned)
         if self.shifts and "labels" in rows:
             rows["labels"] = np.roll(aligned, 1)
@@ -64,10 +64,10 @@ class HeadCall:
     forward: Forward
     arguments: dict[str, Any]
     selection: Selection
-    placeholders: Callable[[Tensor, int], Tensor]
-    watch: Callable[[Tensor, np.ndarray], None]
-    note_read: Callable[[], None]  # called if someone reads logits that weren't computed
-    note_misuse: Callable[[], None]
+    note: Callable[[int], None] = lambda level: None
+    is_sharded: bool = False
+    is_tested: bool = True  # whether the code that reads the outputs is
+    is_compiled: bool = False
 
     def on(self, states: Tensor, labels: dict[str, Tensor] | None = None) -> Any:
         """The model's output for these last hidden states."""
@@ -79,81 +79,78 @@ class HeadCall:
     def padded_again(self, output: Any) -> Any:
         """The output for the chosen positions, in the shapes of the padded call's."""
         chosen, values = self.selection.chosen, {}
-        count = int(chosen.sum())
+        count, loss = int(chosen.sum()), output.get("loss")
         for name, value in output.items():
             if not isinstance(value, Tensor) or value.ndim < 2 or len(value) != 1:
                 continue
             if value.ndim > 2 and value.shape[1] == count + 1:
-                values[name] = self._lazy(name, value[0, :count])
+                tie = _Tie(chosen)
+                values[name] = self._lazy(name, value, partial(tie.watch, loss, value))
+                if not self.is_tested and loss is not None and value.requires_grad:
+                    values["loss"] = _Tied.apply(tie, values.get("loss", loss), value, values[name])
             elif value.shape[1] in (count, count + 1):
                 values[name] = _scattered(value[0, :count], chosen, value.shape[1] == count)
         return rebuilt(output, values)
 
-    def _lazy(self, name: str, values: Tensor) -> Tensor:
-        """Logits, whose values at the other computed positions follow when they are read."""
-        selection, chosen = self.selection, self.selection.chosen
-        later = ~selection.token_map.skipped & ~chosen & (not selection.is_all_real)
-        skipped = ~chosen & ~later
-        frozen = _FrozenHead(self.module)
-        inputs, leaves = [], []
-        if later.any():
-            inputs = [selection.states, *frozen.weights]
-            # The optimizer may step before the logits are read.
-            leaves = [selection.states.detach(), *(one.detach().clone() for one in frozen.weights)]
-        for leaf, original in zip(leaves, inputs, strict=True):
-            leaf.requires_grad_(original.requires_grad and torch.is_grad_enabled())
-        deferred = Deferred(
-            shape=(*chosen.shape, *values.shape[1:]),
-            known=np.flatnonzero(chosen),
-            later=np.flatnonzero(later),
-            compute=partial(self._later_logits, name, later, frozen),
-            inputs=leaves,
-            placeholder=partial(self.placeholders, values.new_empty(0, *values.shape[1:]), 1),
-            note_misuse=self.note_misuse,
+    def _lazy(self, name: str, logits: Tensor, watch: Callable[[], None]) -> Tensor:
+        """Logits, whose values at the other positions follow when someone needs them."""
+        chosen, expected = self.selection.chosen, self.selection.expected
+        states = self.selection.states
+        slot = np.where(chosen, chosen.cumsum().reshape(chosen.shape) - 1, -1)
+        missing = np.where(states.skipped, BACKBONE, HEAD) * ~(
+            chosen if expected is None else expected
         )
-        logits = lazily(deferred, needing_gradient(values) if skipped.any() else values, inputs)
-        self.watch(logits, skipped)
-        return logits
+        origin = Origin(slot, missing, self.note, checks_gradient=not self.is_tested)
+        origin.is_compiled = self.is_compiled
+        if not self.is_sharded:
+            generators = GlobalGenerators.capture(logits.device)
+            origin.frozen = Frozen(head_modules(self.module), generators)
+            origin.compute = partial(self._later_logits, name)
+            origin.inputs = [states.padded()]
+            origin.weights = [one for one in origin.frozen.weights if one.requires_grad]
+        return lazily(origin, logits.squeeze(0), watch)
 
-    def _later_logits(
-        self, name: str, later: np.ndarray, frozen: "_FrozenHead", states: Tensor, *weights: Tensor
-    ) -> Tensor:
-        self.note_read()
-        with frozen.restored(weights):
-            output = self.on(
-                self.selection.states_at(states, later), self.selection.labels_at(later)
-            )
-        return output[name][0, :-1]
+    def _later_logits(self, name: str, places: np.ndarray, states: Tensor) -> Tensor:
+        index = upload(np.append(places, places[0]), states.device)
+        if isinstance(states, LazyPadded):
+            states.trail.fill(BACKBONE * int(self.selection.states.skipped.flat[places].any()))
+            states = with_stand_ins(states)
+        taken = states.flatten(0, 1).index_select(0, index)
+        return self.on(taken[None], self.selection.labels_at(places))[name][0, :-1]
 
 
-class _FrozenHead:
-    """The head as it is now: its modes, adapters and autocast, and the weights that may change."""
+class _Tie:
+    """The model's loss has read the chosen logits, and not the padded ones that it returns.
 
-    def __init__(self, task_model: nn.Module) -> None:
-        self._modules = {one: dict(vars(one)) for one in head_modules(task_model)}
-        self._slots = [
-            (module, name)
-            for module in self._modules
-            for name, weight in module.named_parameters(recurse=False)
-            if weight.requires_grad
-        ]
-        self.weights = [getattr(module, name) for module, name in self._slots]
-        kind = next(task_model.parameters()).device.type
-        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    If someone wants to see or change the gradient of those, the loss's is led through them.
+    """
 
-    def restored(self, weights: tuple[Tensor, ...]) -> ExitStack:
-        stack = ExitStack()
-        for module, attributes in self._modules.items():
-            pairs = zip(self._slots, weights, strict=True)
-            own = {name: weight for (owner, name), weight in pairs if owner is module}
-            # An instance's attribute hides the parameter of that name.
-            stack.enter_context(overriding(module, **attributes, **own))
-        stack.enter_context(torch.autocast(*self._autocast))
-        return stack
+    def __init__(self, chosen: np.ndarray) -> None:
+        self.chosen = chosen
+        self.watched: tuple[Tensor, Tensor] | None = None
+
+    def watch(self, loss: Tensor, logits: Tensor) -> None:
+        self.watched = loss, logits
+
+
+class _Tied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tie: _Tie, loss: Tensor, logits: Tensor, padded: Tensor) -> Tensor:
+        ctx.tie = tie
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.tie.watched is None:
+            return None, gradient, None, None
+        again = torch.is_grad_enabled()
+        loss, logits = ctx.tie.watched
+        (own,) = torch.autograd.grad(loss, logits, gradient, True, create_graph=again)
+        return None, gradient, -own, _scattered(own[0, :-1], ctx.tie.chosen, is_shifted=False)
 
 
 def _scattered(values: Tensor, chosen: np.ndarray, is_shifted: bool) -> Tensor:
-    """Values for each label, such as TRL's log-probabilities, with zeros where there is none."""
+    """Values for each label, such as TRL's trail-probabilities, with zeros where there is none."""
     places = chosen[:, :-1] if is_shifted else chosen
     index = upload(np.flatnonzero(places), values.device)
     zeros = values.new_zeros(places.size, *values.shape[1:])

@@ -3,23 +3,26 @@
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+from weakref import finalize, ref
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..base.dry_run import dry_run
 from ..base.log import logger
 from ..base.overrides import overriding
 from ..base.ranks import Ranks, in_process_group
 from . import introspection
-from .comparison import are_close
 from .dispatch import Dispatcher
 from .host import HostCopies
-from .outputs import leaves_of
+from .origins import kept_outputs
 from .patches import Patch
-from .reasons import Reason, Unsupported, on_all_ranks
+from .reasons import Reason, Unsupported
 from .state import SkipOptions
+
+_LEAST_HORIZON = 8  # batches that a loop is taken to have ahead
 
 
 class Skipper:
@@ -32,8 +35,8 @@ class Skipper:
         self._model = model
         self._dispatcher = Dispatcher([] if options.layout == "off" else [model], options)
         self._state = self._dispatcher.state
-        self._state.watch.raises = True
-        self._ranks = Ranks.world() if introspection.is_sharded(model) else Ranks()
+        self._state.purpose = "loop"
+        self._has_stepped = False
         self._calls = 0
         self._is_removed = False
         self._dispatcher.is_active = True
@@ -43,6 +46,8 @@ class Skipper:
             self._state.notes.add(f"off. {reason.explain()}")
             self._state.last_error = None if options.layout == "off" else Unsupported(reason)
         self.resume()
+        hook = register_optimizer_step_pre_hook(partial(_before_update, ref(self)))
+        self._unhook = finalize(self, hook.remove)
 
     @property
     def layout(self) -> str:
@@ -76,6 +81,7 @@ class Skipper:
     def remove(self) -> None:
         """Leave the model as it was found."""
         self._is_removed = True
+        self._unhook()
         self._dispatcher.detach()
         self._state.host = HostCopies()
 
@@ -86,52 +92,46 @@ class Skipper:
         self.remove()
 
     def check(self, batch: Mapping[str, Any]) -> None:
-        """Run the checks on one batch now, so that a head that reads padding never gets to raise.
-
-        Call it on every rank.
-        """
-        state, ranks, names = self._state, Ranks.world(), self._dispatcher.backbones.values()
+        """Run the checks on one batch now, and see what the head reads. Call it on every rank."""
+        state, ranks, model = self._state, Ranks.world(), introspection.unwrapped(self._model)
+        flags = {"observes": True, "in_dry_run": True, "checks_any_batch": True, "purpose": ""}
         try:
-            if names:
-                on_all_ranks(ranks, partial(self._compare_two_fillings, batch))
-        except Unsupported as error:
-            for runner in names:
-                state.refuse_placeholders(runner.name, error)
+            if self._dispatcher.backbones:
+                inputs = send_to_device(dict(batch), next(model.parameters()).device)
+                with dry_run(self._model), torch.no_grad(), overriding(state, **flags):
+                    self._model(**{name: _copied(value) for name, value in inputs.items()})
         finally:
             introspection.reshard(self._model)
+        for sightings in ranks.gather(dict(state.sightings)):
+            state.sightings |= sightings
+            state.commit()
         state.history.merge(ranks.gather(state.history.to_dict()))
         ranks.run(self._dispatcher.check_forced_layout)
         self._say_notes()
 
-    def _compare_two_fillings(self, batch: Mapping[str, Any]) -> None:
-        model, state = introspection.unwrapped(self._model), self._state
-        inputs = send_to_device(dict(batch), next(model.parameters()).device)
-        flags = {"allows_unwatched": True, "in_dry_run": True, "checks_any_batch": True}
-        results = []
-        for _ in range(2):
-            with dry_run(model), torch.no_grad(), overriding(state, **flags):
-                output = self._model(**{name: _copied(value) for name, value in inputs.items()})
-            loss = output.get("loss") if isinstance(output, Mapping) else None
-            results.append(leaves_of(output if loss is None else loss))
-        # What is returned for each position is the caller's to mask, and the watch's to follow.
-        per_row = [[one for one in own if getattr(one, "ndim", 0) < 3] for own in results]
-        if not are_close(per_row[0], per_row[1], state.tolerance):
-            raise Unsupported(Reason.READS_PADDING)
-        # Without padding the batch has shown nothing, and the first one with some is observed.
-        has_padding = any(_has_padding(name, value) for name, value in batch.items())
-        state.observes_first = not self._ranks.any(has_padding and self.layout != "off")
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """A loop always holds its latest outputs. The first step shows whether it reads them."""
+        stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        if stepped.isdisjoint(map(id, self._model.parameters())):
+            return
+        for trail, level, frozen in kept_outputs():
+            if any(one.is_evaluating for one in frozen):
+                trail.demand(level)
+            elif frozen and not self._has_stepped:
+                trail.fill(level)
+            for one in frozen:
+                one.has_stepped |= not stepped.isdisjoint(map(id, one.weights))
+        self._has_stepped = True
+        self._state.commit()
 
     def _before_call(self) -> None:
         state = self._state
         if state.in_dry_run:
             return
-        if state.is_observing and self._ranks.any(state.watch.has_seen_backward):
-            state.take_sightings()
-            state.history.merge(self._ranks.gather(state.history.to_dict()))
-        if torch.is_grad_enabled():
-            self._calls += 1
-            state.period = self._calls.bit_length()
-        state.was_denied = False
+        if not state.has_drawn:
+            state.commit()
+        self._calls += torch.is_grad_enabled()
+        state.period, state.horizon = self._calls.bit_length(), max(self._calls, _LEAST_HORIZON)
         self._say_notes()
 
     def _say_notes(self) -> None:
@@ -141,12 +141,14 @@ class Skipper:
                 logger.info(f"skip_padding: {line}")
 
 
+def _before_update(alive: "ref[Skipper]", optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """torch holds this hook, which must not keep the model alive."""
+    if (skipper := alive()) is not None:
+        skipper.before_update(optimizer)
+
+
 def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
-
-
-def _has_padding(name: str, value: Any) -> bool:
-    return "attention_mask" in name and isinstance(value, Tensor) and not bool(value.all())
 
 
 def skippers_on(model: nn.Module) -> list[Skipper]:
@@ -166,8 +168,8 @@ def skip_padding(
     """Make `model` skip its padding, wherever checks on real batches show the same result.
 
     The model is changed in place, and its inputs and outputs keep their padded shapes. Call it on
-    every rank, before or after `accelerator.prepare`. If a later loss reads a position that was
-    skipped, the backward pass raises.
+    every rank, before or after `accelerator.prepare`. Code that reads a position that was skipped
+    gets its true value, and later calls then run padded.
 
     Args:
         model (`torch.nn.Module`): A Transformers model, or a module that holds some.

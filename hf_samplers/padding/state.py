@@ -1,23 +1,16 @@
 """What the parts that skip padding share while they are on a model."""
 
-import math
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 
-from ..base.overrides import overriding
 from .history import History
 from .host import HostCopies
+from .missing import BACKBONE
 from .reasons import Reason, Unsupported
-from .tape import Tape
-from .watch import Watch
 
 LAYOUTS = ("auto", "flat", "groups", "off")
-# Operations. Recording a loop over positions, as in a CRF, would slow down every step.
-_SHORT_TAPE = 300
 
 
 @dataclass(frozen=True)
@@ -38,7 +31,12 @@ class SkipOptions:
     @property
     def is_forced(self) -> bool:
         """Whether to skip also in batches that an accelerator would run no faster for it."""
-        return self.must_skip or self.layout != "auto"
+        return self.must_skip or self.is_named
+
+    @property
+    def is_named(self) -> bool:
+        """A named layout is the user's word that their code treats all positions alike."""
+        return self.layout != "auto"
 
 
 @dataclass
@@ -67,9 +65,6 @@ class Notes:
     def add(self, line: str, key: str = "") -> None:
         self.lines.setdefault(key or line, line)
 
-    def has_said(self, key: str) -> bool:
-        return key in self._said
-
     def withdraw(self, *keys: str) -> None:
         for key in set(keys) - self._said:
             self.lines.pop(key, None)
@@ -82,100 +77,74 @@ class Notes:
 
 @dataclass
 class SkipState:
+    """What reads the outputs is known by what it has needed so far: see `missing.py`."""
+
     options: SkipOptions
     history: History = field(default_factory=History)
     host: HostCopies = field(default_factory=HostCopies)
-    watch: Watch = field(default_factory=Watch)
     work: Work = field(default_factory=Work)
     period: int = 0  # of the run. Each check is repeated once in each period
+    horizon: int = 1  # the batches that a check will serve, if it is made now
     tolerance: float = 2e-5  # the widest that a backbone's check has measured
     in_dry_run: bool = False
-    in_evaluation: bool = False
     checks_any_batch: bool = False  # also one with too little to skip
-    observes_first: bool = True  # whether a backbone runs padded until its use has been watched
-    allows_unwatched: bool = False  # whether a pass without gradients may return placeholders
-    was_denied: bool = False  # whether such a pass ran padded for that reason alone
-    denied_shape: tuple[int, ...] = ()  # the rows and the width of the latest one
-    is_observing: bool = False  # whether a pass of this step ran padded in order to be watched
-    # Of passes that drew random numbers while they ran padded and without gradients.
-    padded_masks: deque[int] = field(default_factory=lambda: deque(maxlen=1024))
+    purpose: str = ""  # names the reader, with the backbone's mode. "" speaks for all readers
+    is_own_loop: bool = True  # else a trainer's, which shows where a batch ends
+    observes: bool = False  # whether a reader's first batch runs padded, to learn what it needs
+    has_tested_loss: bool = False
+    is_tested: bool = False  # whether no other code gets the outputs of the present call
+    has_drawn: bool = False  # whether a pass has drawn without gradients, and so may be repeated
+    # The masks of such passes that ran padded to save a check, as their repeats then must.
+    unpaid: set[bytes] = field(default_factory=set)
+    # What readers have needed, by backbone and key. It counts only after `commit`.
+    sightings: dict[tuple[str, str], int] = field(default_factory=dict)
     layouts: dict[str, str] = field(default_factory=dict)  # of each backbone's latest call
     notes: Notes = field(default_factory=Notes)
     last_error: Unsupported | None = None  # why the latest padded call ran padded
 
     def note_padded(self, reason: Reason, detail: str = "") -> None:
         refused = (name for name, _ in self.history.refused.values())
-        is_final = reason.name in refused and reason is not Reason.NO_GRADIENT
+        is_final = reason.name in refused or reason in (
+            Reason.READS_PADDING,
+            Reason.UNTESTED_READER,
+        )
         opening = "off." if is_final else "some batches run padded."
         self.notes.add(f"{opening} {reason.explain(detail)}", key=reason.name)
 
-    def check_placeholders(self, backbone: str, shape: tuple[int, ...]) -> bool:
-        """Whether a backbone may return placeholders now, or must first be observed padded.
+    def reader(self, backbone: str, module: nn.Module) -> "Reader":
+        # In training, a pass without gradients and its repeat must draw the same dropout masks.
+        mode = "training" if module.training else f"gradients {torch.is_grad_enabled()}"
+        key = f"{self.purpose} {mode}" if self.purpose else ""
+        return Reader(self.history, self.sightings, backbone, key)
 
-        Raises `Unsupported` if it may not.
-        """
-        if refusal := self.placeholders_refusal(backbone):
-            raise refusal
-        if torch.is_grad_enabled():
-            if not self.observes_first:
-                self.history.record(f"{backbone}: observed")
-            return f"{backbone}: observed" in self.history.passed
-        if not self.allows_unwatched:
-            self.was_denied = True
-            self.denied_shape = shape
-            raise Unsupported(Reason.NO_GRADIENT)
-        return True
+    def commit(self) -> None:
+        """Let later calls go by what has been seen."""
+        for (backbone, key), level in self.sightings.items():
+            self.history.record(f"{backbone}: {key}", level)
+            if key.startswith("needs") and level == BACKBONE:
+                self.layouts[backbone], self.last_error = "off", Unsupported(Reason.READS_PADDING)
+                self.notes.withdraw(*LAYOUTS, "labels")
+                self.note_padded(Reason.READS_PADDING)
+        self.sightings.clear()
+        self.unpaid.clear()
+        self.has_drawn = False
 
-    def placeholders_refusal(self, backbone: str) -> Unsupported | None:
-        return self.history.refusal(f"{backbone}: placeholders")
 
-    def refuse_placeholders(self, backbone: str, error: Unsupported) -> None:
-        self.history.refuse(f"{backbone}: placeholders", error)
-        self.layouts[backbone] = "off"
-        self.last_error = error
-        self.notes.withdraw(*LAYOUTS)
-        self.note_padded(error.reason, error.detail)
+@dataclass(frozen=True)
+class Reader:
+    """The code that gets one backbone's outputs in one kind of pass."""
 
-    def stop_observing(self) -> bool:
-        """After running out of memory: whether that was in a pass that could have skipped."""
-        if not (self.is_observing and self.observes_first):
-            return False
-        self.observes_first = self.is_observing = False
-        self.watch.clear()
-        self.notes.add("The first step doesn't fit in memory padded, so it skips its padding too.")
-        return True
+    history: History
+    sightings: dict[tuple[str, str], int]
+    backbone: str
+    key: str
 
-    @contextmanager
-    def taping(self, device: torch.device) -> Iterator[None]:
-        """Look for a use of padding without a gradient, in the user's code around one batch."""
-        most = math.inf if self.history.is_due("tape", self.period) else _SHORT_TAPE
-        with Tape(device, most) as tape, overriding(self.watch, tape=tape):
-            yield
-            self._play_tape()
+    def known(self, fact: str) -> int:
+        return max(self.history.highest(f"{self.backbone}: {fact} {key}") for key in ("", self.key))
 
-    def _play_tape(self) -> None:
-        """Once in each period, for each set of operations."""
-        tape = self.watch.tape
-        if tape is None or not tape.backbones:
-            return
-        self.history.record("tape", self.period)
-        if not tape.has_left_the_graph:
-            return
-        key = f"tape {tape.signature}"
-        if self.history.is_due(key, self.period):
-            self.history.record(key, self.period)
-            self.watch.play(tape)
+    def note(self, fact: str, value: int = 1) -> None:
+        key = self.backbone, f"{fact} {self.key}"
+        self.sightings[key] = max(value, self.sightings.get(key, 0))
 
-    def take_sightings(self) -> bool:
-        """Enter what the watch saw in the history. Returns whether the step's gradient is wrong."""
-        self._play_tape()  # DeepSpeed asks before its update, while the batch is still being taped
-        seen = self.watch.collect()
-        for backbone in seen.observed:
-            self.history.record(f"{backbone}: observed")
-        refused = dict.fromkeys(seen.detached, Reason.DETACHED)
-        refused |= dict.fromkeys(seen.read_on_tape, Reason.READS_WITHOUT_GRADIENT)
-        refused |= dict.fromkeys(seen.read_padding, Reason.READS_PADDING)
-        for backbone, reason in refused.items():
-            self.refuse_placeholders(backbone, Unsupported(reason))
-        self.is_observing = False
-        return seen.is_wrong
+    def note_need(self, level: int) -> None:
+        self.note("needs", level) if level else self.note("reads logits")

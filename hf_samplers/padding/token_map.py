@@ -71,7 +71,7 @@ class TokenMap:
 
     @property
     def skipped(self) -> np.ndarray:
-        """(rows, width): the positions that get a placeholder."""
+        """(rows, width): the positions that aren't computed."""
         return self.slot == NO_TOKEN
 
 

@@ -65,7 +65,7 @@ class BatchAccelerator:
     def gather_for_metrics(self, data: Any, use_gather_object: bool = False) -> Any:
         plain = dict(data) if isinstance(data, Mapping) else data
         if use_gather_object or not all(map(torch.is_tensor, tree_leaves(plain))):
-            data = [] if self._is_filler and isinstance(data, list) else data
+            data = [] if self._is_filler and isinstance(data, list | torch.Tensor) else data
             return self._accelerator.gather_for_metrics(data, use_gather_object=True)
         return self.gather(data)
 

@@ -8,11 +8,12 @@ from transformers import Trainer
 
 from ..base.rng import fork_rng
 from ..base.snapshot import restoring
+from ..base.trusted import has_own_hook
 from ..batch import tensor_in
 from ..data.loader import StepLoader
 from ..data.tables import TableLoader, dry_run_batch
 from ..padding.costs import LEAST_SAVING
-from ..padding.introspection import backbones_of, foreign_hook, is_causal
+from ..padding.introspection import backbones_of, code_inside, is_causal
 from ..padding.token_map import map_tokens
 from .fields import option
 from .skipping import why_padded
@@ -25,7 +26,9 @@ def balance_cost(trainer: Trainer, loader: StepLoader[Any]) -> str | None:
     if loader.world.size == 1 or not isinstance(loader, TableLoader) or not loader.has_lengths:
         return None
     backbones = backbones_of(trainer.model)
-    is_hooked = any(foreign_hook(list(backbone.modules())[1:]) for backbone in backbones)
+    if any(loader.world.gather(has_own_hook(trainer.model.modules()))):
+        return None  # it must see the stock batches
+    is_hooked = any(code_inside(backbone, is_vouched=False) for backbone in backbones)
     if any(loader.world.gather(bool(why_padded(trainer) or is_hooked))):
         return "padded"
     if not option(trainer.args, "share_prefixes") or not any(map(is_causal, backbones)):

@@ -73,7 +73,8 @@ class _Probe:
     def search(self, least: float, most: float) -> float | None:
         trainer, model = self._trainer, self._trainer.model
         alone = overriding(trainer, accelerator=LoneAccelerator(trainer.accelerator))
-        with trainer_dry_run(trainer, model), alone, torch.enable_grad():
+        # What a hook allocates counts too.
+        with trainer_dry_run(trainer, model, mutes=False), alone, torch.enable_grad():
             model.train()  # checkpointing and fused heads save memory only in this mode
             try:
                 self._reserved = self._reserve()

@@ -1,6 +1,6 @@
 """Dry runs of a trainer's loss, and what they show about how it splits over batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,15 +13,17 @@ from transformers import Trainer
 
 from ..base.dry_run import dry_run
 from ..base.overrides import overriding
-from ..base.snapshot import Snapshot
+from ..batch import tensor_in
+from ..data.loader import StepLoader
 from ..data.world import World
-from ..loss.counts import count_items, likely_units
+from ..loss.counts import SHIFTED, count_items, likely_units, units_for
 from ..loss.sample import Sample
 from ..loss.splitting import Items, LossRule, UsersLoss, find_rule
-from ..padding.introspection import has_custom_head, reshard
+from ..padding.introspection import is_seq2seq, pretrained_models, reshard
 from .fields import option
-from .hooks import overrides
 from .options import chooses_rows
+from .own_code import has_own_loss
+from .record import tell
 
 
 def has_labels(trainer: Trainer, inputs: Any) -> bool:
@@ -35,21 +37,17 @@ def items_in(trainer: Trainer, inputs: Any, members: int) -> Any:
     return count if count is None or members == 1 else count * members
 
 
-def untouched_by_a_loss(trainer: Trainer) -> list[Any]:
-    """The large parts of a trainer, which a snapshot can leave out."""
-    data = [trainer.train_dataset, trainer.eval_dataset, trainer.data_collator]
-    return [*data, trainer.processing_class, trainer.optimizer, trainer.lr_scheduler]
-
-
 @contextmanager
-def trainer_dry_run(trainer: Trainer, model: nn.Module) -> Iterator[Snapshot]:
+def trainer_dry_run(trainer: Trainer, model: nn.Module, mutes: bool = True) -> Iterator[None]:
     """What the trainer's code notes, logs or counts in the block is lost."""
     owners = trainer, trainer.state, trainer.control, trainer.compute_loss_func
+    large = [trainer.train_dataset, trainer.eval_dataset, trainer.data_collator]
+    large += [trainer.processing_class, trainer.optimizer, trainer.lr_scheduler]
     with ExitStack() as stack:
         stack.callback(reshard, model)
-        snapshot = stack.enter_context(dry_run(model, *owners, skip=untouched_by_a_loss(trainer)))
+        stack.enter_context(dry_run(model, *owners, skip=large, mutes=mutes))
         stack.enter_context(overriding(trainer.callback_handler, callbacks=[]))
-        yield snapshot
+        yield
 
 
 def batch_loss(trainer: Trainer, model: nn.Module, members: int, batch: Any, items: Items) -> Any:
@@ -114,36 +112,76 @@ class LossRules:
         rule = self.for_training and asdict(self.for_training)
         return {"asked": self._asked, "ranks": self._world.size, "rule": rule}
 
-    def find_for_training(self, sample: Sample) -> LossRule:
-        """Call it on every rank."""
-        if self.for_training is None:
-            model = self._trainer.model_wrapped
-            with trainer_dry_run(self._trainer, model):
-                model.train()
-                self.for_training = self._find(model, sample)
+    def find_for_training(
+        self, sample: Callable[[], Sample | None], regroups: bool
+    ) -> LossRule | None:
+        """Call it on every rank. None if `sample` has no rows yet."""
+        trainer = self._trainer
+        if self.for_training is None and has_own_loss(trainer) and not self._may_try(regroups):
+            return self._untried(None)
+        if self.for_training is None and (rows := sample()) is not None:
+            with trainer_dry_run(trainer, trainer.model_wrapped):
+                trainer.model_wrapped.train()
+                self.for_training = self._find(trainer.model_wrapped, rows)
         return self.for_training
 
-    def find_for_evaluation(self, model: nn.Module, sample: Any) -> LossRule:
-        """`sample` returns the rows, if they are needed. Call it on every rank."""
-        rule = self.for_training or self._for_evaluation or self._find(model, sample())
+    def find_for_evaluation(self, loader: StepLoader[Any], model: nn.Module) -> LossRule:
+        """Call it on every rank, while a batch with labels runs."""
+        trainer, inputs = self._trainer, loader.batch.inputs
+        if self._for_evaluation is not None:
+            return self._for_evaluation
+        is_own = has_own_loss(trainer, evaluating=True)
+        labels = tensor_in(inputs, self._label_key)
+        if self.for_training is not None:
+            rule = self.for_training
+        elif is_own and not self._may_try(regroups=not loader.keeps_row_order):
+            rule = self._untried(inputs)
+        elif not is_own and (labels is None or labels.ndim < 2 or "input_ids" in inputs):
+            # A text model's own loss is a mean, and only the batches' weights depend on the unit.
+            rule = replace(self._untried(inputs), splits=True, is_own=False)
+            is_causal = any(map(_is_causal_lm, pretrained_models(model)))
+            rule = replace(rule, unit="tokens") if rule.unit == SHIFTED and not is_causal else rule
+        else:
+            rule = self._find(model, loader.sample())  # type: ignore[arg-type]
         self._for_evaluation = rule
         return rule
 
+    @property
+    def _label_key(self) -> str:
+        names = self._trainer.label_names
+        return "labels" if "labels" in names or not names else str(names[0])
+
+    def _may_try(self, regroups: bool) -> bool:
+        """An own loss runs beforehand only if an option regroups the rows and no unit is named."""
+        if regroups and self._asked[0] == "auto":
+            tell(
+                self._trainer,
+                "Your loss is first tried on a few rows, to see how it splits over batches. "
+                "Set loss_unit to avoid those calls.",
+            )
+        return regroups and self._asked[0] == "auto"
+
+    def _untried(self, inputs: Any) -> LossRule:
+        asked = self._asked[0].replace("none", "auto")
+        unit = units_for(asked, inputs, self._label_key)[0]
+        return LossRule(unit, self._label_key, recounts=True, is_own=True)
+
     def _find(self, model: nn.Module, sample: Sample) -> LossRule:
-        trainer, names = self._trainer, self._trainer.label_names
+        trainer = self._trainer
         compute = partial(batch_loss, trainer, model, self._world.members)
         loss = UsersLoss(
             model,
             compute,
             partial(trainer_dry_run, trainer, model),
-            has_custom_loss(trainer),
+            has_own_loss(trainer),
             # The members of a tensor-parallel group can't be given different rows.
             self._world.size if self._world.members == 1 else 1,
             trainer.args.average_tokens_across_devices,
         )
         asked = option(trainer.args, "loss_unit").replace("none", "auto")
-        label_key = "labels" if "labels" in names or not names else str(names[0])
-        rule = find_rule(loss, sample, asked, label_key)
+        rule = find_rule(loss, sample, asked, self._label_key)
+        if _sorts_rows(trainer):
+            return replace(rule, splits=False, reason="it sorts the rows of a batch")
         if rule.splits and _has_router_loss(trainer):
             return replace(rule, splits=False, reason="a router's balance loss counts the batch")
         if rule.is_exact and trainer.neftune_noise_alpha:
@@ -152,10 +190,13 @@ class LossRules:
         return rule
 
 
-def has_custom_loss(trainer: Trainer) -> bool:
-    """Whether the loss is anything but the own one of a model from Transformers."""
-    is_own_code = overrides(trainer, "compute_loss") or trainer.compute_loss_func is not None
-    return is_own_code or has_custom_head(trainer.model)
+def _is_causal_lm(model: Any) -> bool:
+    return model.can_generate() and not is_seq2seq(model)
+
+
+def _sorts_rows(trainer: Trainer) -> bool:
+    """DPO's `aot` losses split wherever the rows happen to be in order."""
+    return "aot" in str(getattr(trainer.args, "loss_type", ""))
 
 
 def _has_router_loss(trainer: Trainer) -> bool:

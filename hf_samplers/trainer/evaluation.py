@@ -1,7 +1,7 @@
 """Evaluate on batches of any size and order, and report each row once, in the data set's order."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,9 @@ from ..loss.counts import GIVEN
 from ..loss.splitting import LossRule
 from .accelerators import BatchAccelerator
 from .dry_runs import has_labels, items_in
+from .fields import option
 from .hooks import overrides
+from .own_code import has_own_loss
 from .predictions import by_row, in_chunks
 from .trl_logs import BatchCounts
 
@@ -51,6 +53,8 @@ class Evaluator:
         self._find_rule, self._counts = find_rule, counts
         self._results: list[_Result] = []
         self._metrics: dict[str, Any] | None = None
+        self._is_own = has_own_loss(trainer, evaluating=True)
+        self.difference: str | None = None  # from the stock Trainer's loss
 
     def run(self, loop: Callable[[], EvalLoopOutput], predicts: bool, prefix: str) -> Any:
         loader = self._loader
@@ -64,7 +68,14 @@ class Evaluator:
         for name, value in denumpify_detensorize(self._metrics or {}).items():
             metrics[name if name.startswith(f"{prefix}_") else f"{prefix}_{name}"] = value
         if losses := [(r.loss, r.count) for r in self._results if r.loss is not None]:
-            metrics[f"{prefix}_loss"] = self._mean(*np.transpose(losses))
+            metrics[f"{prefix}_loss"] = true = self._mean(*np.transpose(losses))
+            by_rows = [(r.loss, len(r.ids)) for r in self._results if r.loss is not None]
+            stock = self._mean(*np.transpose(by_rows))
+            if loader.keeps_row_order and abs(true - stock) > 1e-4 * abs(true):
+                self.difference = (
+                    f"{prefix}_loss is the mean over all labels, {true:.5g}, and TRL's figures are "
+                    f"weighted alike. The stock Trainer's mean of batch means is {stock:.5g}."
+                )
         rows = sum(len(result.ids) for result in self._results)
         return output._replace(metrics=metrics, num_samples=rows)
 
@@ -86,16 +97,16 @@ class Evaluator:
         trainer, batch, world = self._trainer, self._loader.batch, self._loader.world
         rule = self._find_rule(model) if has_labels(trainer, inputs) else LossRule(GIVEN)
         rows = len(batch.lengths)
-        count = rule.count(batch.inputs, rows) if rule.splits is not False else rows
-        with overriding(self._args, average_tokens_across_devices=False):
-            items = (
-                items_in(trainer, inputs, world.members) if isinstance(inputs, Mapping) else None
-            )
-            if rule.uses_count and (items is None or rule.recounts):
-                items = torch.tensor(count, device=self._args.device)
+        is_stock = rule.is_own and option(self._args, "loss_unit") in ("auto", "none")
+        count = rows if is_stock or rule.splits is False else rule.count(batch.inputs, rows)
+        with ExitStack() as stack:
+            if not is_stock:
+                stack.enter_context(overriding(self._args, average_tokens_across_devices=False))
+                items = self._items(rule, inputs, count)
+                stack.enter_context(overriding(trainer, _get_num_items_in_batch=lambda *_: items))
             # A filler runs too: sharded models and some losses need every rank in each pass.
-            with self._uneven(), overriding(trainer, _get_num_items_in_batch=lambda *_: items):
-                loss, logits, labels = step(model, inputs, *args, **kwargs)
+            stack.enter_context(self._uneven())
+            loss, logits, labels = step(model, inputs, *args, **kwargs)
         if loss is not None:
             loss = loss.detach().mean()
             if (parts := trainer.get_cp_size()) > 1:  # each of which has seen a part of every row
@@ -106,6 +117,16 @@ class Evaluator:
         ranks = world.size if rule.times_ranks and rule.uses_count else 1
         mean = None if loss is None else loss.item() / per_row / ranks
         return _Result(batch.ids, mean, count), loss, logits, labels
+
+    def _items(self, rule: LossRule, inputs: Any, count: float) -> Any:
+        """The `num_items_in_batch` that makes a loss the mean over this batch."""
+        trainer = self._trainer
+        if not isinstance(inputs, Mapping) or not self._is_own:
+            return None  # a library's loss then takes its own mean
+        items = items_in(trainer, inputs, self._loader.world.members)
+        if (rule.uses_count or rule.is_own) and (items is None or rule.recounts):
+            return torch.tensor(count, device=self._args.device)
+        return items
 
     def _note(self, results: list[_Result]) -> list[_Result]:
         latest = [result for result in results if len(result.ids)]
@@ -140,8 +161,10 @@ class Evaluator:
             return loss if has_own_loop else None, logits, labels
 
         def gather(outputs: Any) -> Any:
+            # Objects arrive as a list of rows, and Trainer would join those entry by entry.
+            as_objects = self._args.eval_use_gather_object and not self._args.eval_do_concat_batches
             with self._uneven(is_even) as accelerator:
-                return accelerator.gather_for_metrics(outputs, self._args.eval_use_gather_object)
+                return accelerator.gather_for_metrics(outputs, as_objects)
 
         with overriding(
             trainer,

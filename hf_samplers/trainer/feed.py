@@ -13,6 +13,9 @@ from ..base.rng import GlobalGenerators
 from ..batch import tensor_in
 from ..data.loader import StepLoader
 from ..data.step import Batch, Step
+from ..data.tables import TableLoader
+from ..loss.sample import Sample
+from ..loss.splitting import LossRule
 from ..padding.state import Work
 from .balancing import balance_cost
 from .dry_runs import LossRules
@@ -20,6 +23,7 @@ from .fields import option
 from .hooks import overrides
 from .loss import LossWeighter, as_counted
 from .meter import Meter, padded_work, planned_work
+from .own_code import has_own_rows
 from .record import tell
 from .run_state import RunState
 from .startup import RunFacts, plan_run
@@ -52,25 +56,29 @@ class StepFeed(TrainerCallback):
         self._rules = rules
         self._meter, self._counts = logs
         self._may_balance = may_balance
-        self._is_planned = False
+        self._is_planned = self._has_told = False
+        self._note: str | None = None
+        self._names_unit = option(trainer.args, "loss_unit") not in ("auto", "none")
+        self._stock_epoch: tuple[int, int] | None = None  # its steps and batches, once ours differ
+        self._taken: list[Step] = []  # each with one batch, for the step that is being fetched
         # Asked now, since the trainer's instance has our own methods while an epoch runs.
         self._has_own_step = overrides(trainer, "training_step")
         self._has_own_fetch = overrides(trainer, "get_batch_samples")
         self._has_own_count = any(overrides(trainer, name) for name in _COUNTING)
 
     def plan(self) -> None:
-        """Call it on every rank. A stream has no rows for the loss's dry runs before step one."""
+        """Call it on every rank. If a dry run must wait for the first step's rows, so does it."""
         trainer, loader, rule = self._trainer, self.run.loader, None
         settings, world = loader.settings, loader.world
-        if not settings.stock_batches or settings.batches_per_step * world.members > 1:
-            rule = self._rules.for_training
-            if rule is None and (sample := loader.sample()) is not None:
-                rule = self._rules.find_for_training(sample)
-            if rule is None:
+        batches = max(settings.batches_per_step, len(self.step.batches) if self.step else 1)
+        self._is_unsplit = settings.stock_batches and batches * world.members == 1
+        if not self._is_unsplit:
+            rule = self._rules.find_for_training(self._sample, not settings.stock_steps)
+            if rule is None and self.step is None:
                 return
+            rule = rule or LossRule("rows", reason="its batches can't be cut into rows")
         facts = RunFacts(
             settings.stock_steps,
-            settings.batches_per_step,
             rule,
             option(trainer.args, "loss_unit"),
             self._balance_cost() if self._may_balance and rule and rule.is_exact else None,
@@ -83,10 +91,23 @@ class StepFeed(TrainerCallback):
             loader.balance(plan.balance_by)
         if plan.warning:
             warnings.warn(plan.warning, stacklevel=2)
-        if not self._is_planned:
+        if plan.note != self._note:
             tell(trainer, plan.note)
+        self._note = plan.note
         self.weighter = LossWeighter(world, plan.rule, plan.weighs, self._has_own_step)
         self._is_planned = True
+
+    def _sample(self) -> Sample | None:
+        """Unless rows may move, the user's code fetches and collates none an extra time."""
+        loader, world = self.run.loader, self.run.loader.world
+        may_move = not loader.settings.stock_steps or (self._may_balance and world.size > 1)
+        if may_move or not has_own_rows(self._trainer):
+            return loader.sample()
+        batches = [one for one in self.step.batches if not one.is_filler] if self.step else []
+        sample = batches and Sample.of_batches(
+            [one.inputs for one in batches], [len(one.ids) for one in batches]
+        )
+        return world.processes.gather(sample or None)[0]
 
     def _balance_cost(self) -> str | None:
         """A resumed run keeps its choice, so that each rank goes on with the same rows."""
@@ -97,36 +118,70 @@ class StepFeed(TrainerCallback):
 
     def can_split_batches(self) -> bool:
         """Whether a step may run in smaller batches without changing its meaning."""
-        sample = self.run.loader.sample()
-        if not self.run.loader.settings.stock_batches or sample is None:
+        if not self.run.loader.settings.stock_batches:
             return True
-        return self._rules.find_for_training(sample).is_exact
+        rule = self._rules.find_for_training(self._sample, regroups=False)
+        return rule is not None and (rule.is_exact or (rule.is_own and self._names_unit))
 
     def __iter__(self) -> Iterator[Any]:
         loader = self.run.loader
         for step in loader.steps(self.run.position):
-            self.step = step
             for batch in step.batches:
+                self._taken.append(replace(step, batches=(batch,)))
                 yield as_counted(batch, loader.on_device(batch.inputs))
 
     def rest_of_epoch(self, state: Any) -> dict[str, Any]:
         """Keywords for Trainer's `_run_epoch`. None are left when the epoch is finished."""
         loader, steps = self.run.loader, self.run.position.steps_left
         steps = state.max_steps - state.global_step if steps is None else steps
-        rest = {
-            "train_dataloader": self,
-            "steps_in_epoch": loader.batches_left or steps * loader.settings.accumulation_steps,
-            "num_update_steps_per_epoch": steps,
-        }
-        return rest if steps else {}
+        batches = loader.batches_left or steps * self._trainer.args.gradient_accumulation_steps
+        if self._stock_epoch is not None:
+            steps, batches = min(steps, self._stock_epoch[0]), min(batches, self._stock_epoch[1])
+        rest = {"train_dataloader": self, "steps_in_epoch": batches}
+        return rest | {"num_update_steps_per_epoch": steps} if steps else {}
 
-    def go_on_with(self, loader: StepLoader[Any], callbacks: Any, state: Any) -> None:
+    def follow_changes(self, build: Callable[[], StepLoader[Any]], stock: dict[str, Any]) -> None:
+        """Plan the epoch anew if the data set's size or the accumulation has changed.
+
+        `stock` has the keywords that Trainer has for `_run_epoch`.
+        """
+        trainer, old = self._trainer, self.run.loader
+        if not isinstance(old, TableLoader) or old.position.begun:
+            return
+        if hasattr(old.dataset, "set_epoch"):
+            old.dataset.set_epoch(old.epoch)
+        planned = len(old.planner.table), old.settings.accumulation_steps
+        if planned == (len(old.dataset), trainer.args.gradient_accumulation_steps):
+            return
+        self.run.loader = loader = old.world.agree(build, lambda new: new.facts())
+        loader.set_epoch(old.epoch)
+        self._use(loader)
+        if not loader.settings.stock_steps:
+            self._lay_out()
+            return
+        self._stock_epoch = stock["num_update_steps_per_epoch"], stock["steps_in_epoch"]
+        if (loader.steps_per_epoch or 0) > self._stock_epoch[0]:
+            tell(
+                trainer,
+                f"An epoch now has {loader.steps_per_epoch} steps. As under the stock Trainer, it "
+                f"ends after the {self._stock_epoch[0]} that the run began with.",
+            )
+
+    def go_on_with(self, loader: StepLoader[Any]) -> None:
         """Take the rows that are still due from a loader with other settings."""
         self.run.go_on_with(loader)
+        self._use(loader)
+        self._lay_out()
+
+    def _use(self, loader: StepLoader[Any]) -> None:
+        self.step, self._is_planned, self.run.saved_under = None, False, None
         self.plan()
-        callbacks.train_dataloader = loader.detached()
+        self._trainer.callback_handler.train_dataloader = loader.detached()
+
+    def _lay_out(self) -> None:
+        state = self._trainer.state
         state.max_steps = self.run.lay_out(state.global_step)
-        for callback in callbacks.callbacks:
+        for callback in self._trainer.callback_handler.callbacks:
             if (bar := getattr(callback, "training_bar", None)) is not None:
                 bar.total = state.max_steps
 
@@ -136,17 +191,23 @@ class StepFeed(TrainerCallback):
         return partial(self._fetch, fetch)
 
     def _fetch(self, fetch: Callable[..., Any], batches: Any, count: int, device: Any) -> Any:
-        self.step, generators = None, GlobalGenerators.capture(device)
+        self.step, self._taken, generators = None, [], GlobalGenerators.capture(device)
         samples, items = fetch(batches, count, device)
-        if self.step is not None:
-            self.generators = generators
+        if self._taken:
+            # Trainer may take another number of batches than planned, if a callback has told it to.
+            taken = tuple(one.batches[0] for one in self._taken)
+            self.step, self.generators = replace(self._taken[0], batches=taken), generators
             returned = _as_returned(self.step, samples) if self._has_own_fetch else self.step
             self._open(self.step, returned)
+            if not self._has_told and self.run.loader.settings.stock_steps:
+                line = self.weighter.difference(self._trainer, items)
+                self._has_told = line is not None
+                tell(self._trainer, line)
         return samples, items
 
     def _open(self, planned: Step, step: Step) -> None:
         loader, world = self.run.loader, self.run.loader.world
-        if not self._is_planned:
+        if not self._is_planned or (len(step.batches) > 1 and self._is_unsplit):
             self.plan()
         error = loader.shapes.broken_budget(planned, loader.settings)
         rows = sum(len(batch.ids) for batch in planned.batches)

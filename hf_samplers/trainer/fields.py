@@ -25,7 +25,8 @@ class Options:
     skip_padding: str = _option(
         "auto",
         "How the model runs without its padding: flat, as one packed sequence; in groups of like "
-        "length; or off. auto takes the first that passes the checks on real batches.",
+        "length; or off. auto takes the first that passes the checks on real batches. Naming a "
+        "layout vouches that your code inside the backbone treats all positions alike.",
         LAYOUTS,
     )
     padding_group_cost: float | None = _option(
@@ -119,7 +120,7 @@ class Options:
     loss_unit: str = _option(
         "auto",
         "What the loss averages over: rows or tokens; sum if it adds up; none to leave it "
-        "unweighted. auto finds out in a few dry runs.",
+        "unweighted. auto tries a library's loss in dry runs, and your own only under a budget.",
         LOSS_UNITS,
     )
     share_prefixes: bool = _option(

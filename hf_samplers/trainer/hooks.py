@@ -25,6 +25,10 @@ PRIVATE_HOOKS = {
     ),
     "_save_checkpoint": ("model trial", "our state must be in the folder before it is whole"),
     "_save_rng_state": ("output_dir", "it writes each rank's last file"),
+    "_load_rng_state": (
+        "checkpoint",
+        "an epoch's first state must be known before it is drawn from",
+    ),
     "_tune_save_checkpoint": ("checkpoint_dir", "Ray Tune saves through it alone"),
     "_get_dataloader": (
         "dataset description batch_size sampler_fn is_training dataloader_key",

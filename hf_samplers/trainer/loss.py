@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ from ..base.overrides import overriding
 from ..batch import IGNORED
 from ..data.step import Batch, Step
 from ..data.world import World
+from ..loss.counts import units_for
 from ..loss.splitting import LossRule
 from .accelerators import BatchAccelerator
+
+_NOTICEABLE = 1.005  # a factor between two weights
 
 
 def _labels_of(inputs: Any) -> dict[str, torch.Tensor]:
@@ -45,6 +49,10 @@ class LossWeighter:
         self.loss_so_far: Any = 0  # in this step
 
     def count(self, step: Step) -> list[float]:
+        if (rule := self._rule).is_own and rule.unit == "tokens":  # only a batch shows which
+            unit = units_for("tokens", step.batches[0].inputs, rule.label_key)[0]
+            self._rule = replace(rule, unit=unit)
+
         def count(batch: Batch) -> int:
             return self._rule.count(batch.inputs, len(batch.lengths)) if self._weighs else 1
 
@@ -73,7 +81,7 @@ class LossWeighter:
             inputs = {**inputs, **{k: v.to(trainer.args.device) for k, v in labels.items()}}
         with ExitStack() as stack:
             if not self._weighs:
-                factor = self._stock_factor(batch)
+                factor = self._stock_factor(trainer, batch, num_items_in_batch)
             else:
                 across_ranks = trainer.args.average_tokens_across_devices
                 stack.enter_context(overriding(trainer.args, average_tokens_across_devices=False))
@@ -95,9 +103,40 @@ class LossWeighter:
         self.loss_so_far = self.loss_so_far + loss.detach().nan_to_num(0, 0, 0)
         return loss
 
-    def _stock_factor(self, batch: Batch) -> float:
+    def difference(self, trainer: Trainer, items: Any) -> str | None:
+        """How the stock Trainer would scale the open step, if it differs."""
+        rule, counts, ranks = self._rule, self._counts, self._world.size
+        if not self._weighs or rule.is_own or rule.unit == "sum" or not counts.all():
+            return None
+        is_global = trainer.args.average_tokens_across_devices
+        if (
+            rule.uses_count
+            and items is not None
+            and not rule.recounts
+            and (is_global or ranks == 1)
+        ):
+            return None
+        # The share of the step's gradient that each batch's mean loss has.
+        ours = counts / counts.sum()
+        stock = np.full(counts.shape, 1 / ranks / _divisor(trainer, items, counts.shape[1]))
+        if rule.uses_count and items is not None:
+            counted = np.array(self._world.gather(float(items)))[:, None]
+            stock = stock * counts / counted * (ranks if is_global else 1)
+        factor, worst = stock.sum(), np.exp(np.abs(np.log(stock / ours)).max())
+        if worst < _NOTICEABLE:
+            return None
+        finding = f"would weigh a batch up to {worst:.3g} times too much or too little"
+        if max(factor, 1 / factor) >= _NOTICEABLE:
+            finding = f"would give this model {factor:.3g} times the right gradient"
+        return (
+            f"In step {trainer.state.global_step + 1}, the stock Trainer {finding}. Batches are "
+            f'weighted by their {rule.unit}, as in one big batch; loss_unit="none" keeps its way.'
+        )
+
+    def _stock_factor(self, trainer: Trainer, batch: Batch, items: Any) -> float:
         """The real batches of a step with fillers share its weight, unless a count sees to that."""
-        if batch.is_filler or self._rule.uses_count or self._rule.unit == "sum":
+        is_counted = self._rule.uses_count or (self._rule.is_own and _is_scaled(trainer, items))
+        if batch.is_filler or is_counted or self._rule.unit == "sum":
             return float(not batch.is_filler)
         return float(self._counts.size / self._counts.sum())
 
@@ -111,7 +150,7 @@ class LossWeighter:
         basis = (
             total if across_ranks else self._counts[self._world.rank].sum() / self._world.members
         )
-        if rule.uses_count and (items is None or rule.recounts):
+        if (rule.uses_count or rule.is_own) and (items is None or rule.recounts):
             items, basis = torch.tensor(total, device=trainer.args.device), total
         divisor = _divisor(trainer, items, rounds)
         if not batch.weight:
@@ -119,7 +158,9 @@ class LossWeighter:
             return (items if items is None else items + 1), 0.0
         if rule.uses_count and not self._own_step:
             return items, ranks * divisor * basis / total
-        if items is not None and self._own_step:
+        if rule.is_own and not (self._own_step or declared):
+            items = items * (batch.count / basis)  # a sum divided by that is the batch's mean
+        elif items is not None and (self._own_step or rule.is_own):
             # As if all batches were like this one. A sum divided by that is the mean divided by the
             # accumulation, so it doesn't matter which of the two the step computes.
             items = items * (batch.count * rounds / basis / (divisor if rule.uses_count else 1))
@@ -134,10 +175,13 @@ def _dividing_by_the_accumulation(trainer: Trainer) -> AbstractContextManager:
     return overriding(trainer, model_accepts_loss_kwargs=False)  # in older Transformers
 
 
+def _is_scaled(trainer: Trainer, items: Any) -> bool:
+    """Whether Trainer takes the loss to be divided by the whole step's count."""
+    declared = getattr(trainer, "loss_is_scaled_for_ga", None)
+    counted = trainer.model_accepts_loss_kwargs and items is not None
+    return bool(counted or trainer.compute_loss_func is not None if declared is None else declared)
+
+
 def _divisor(trainer: Trainer, items: Any, rounds: int) -> int:
     """What Trainer's own `training_step` divides a loss by."""
-    is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
-    if is_scaled is None:
-        counted = trainer.model_accepts_loss_kwargs and items is not None
-        is_scaled = counted or trainer.compute_loss_func is not None
-    return 1 if is_scaled else rounds
+    return 1 if _is_scaled(trainer, items) else rounds

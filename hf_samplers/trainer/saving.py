@@ -15,6 +15,7 @@ from ..base.rng import GlobalGenerators, fork_rng
 from ..planning.state import make_state
 from . import checkpoints
 from .checkpoints import COPY_KEY, RUN_FILE, SavedRun, batch_sizes, collator_file
+from .own_loader import epoch_file
 from .run_state import RunState
 
 
@@ -42,13 +43,15 @@ def saving(trainer: Trainer, folder: Path, run: RunState | None, notes: Any) -> 
 
 @contextmanager
 def saving_generators(
-    trainer: Trainer, folder: Path, earlier: GlobalGenerators | None
+    trainer: Trainer, folder: Path, earlier: GlobalGenerators | None, epoch: GlobalGenerators | None
 ) -> Iterator[None]:
     """Around Trainer's own. `earlier` is from before an unfinished step, which will run again."""
     with fork_rng(device=trainer.args.device):
         if earlier is not None:
             earlier.restore()
         yield
+    if epoch is not None:
+        epoch.save(epoch_file(folder, trainer))
     # A masking collator with a seed keeps a generator of its own.
     generator = getattr(trainer.data_collator, "generator", None)
     if isinstance(generator, torch.Generator) and hasattr(trainer.data_collator, "create_rng"):

@@ -2,37 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from copy import copy
-from dataclasses import dataclass
 from functools import partial
-from inspect import isfunction
-from itertools import count
 from typing import Any
 
-from accelerate.utils import DistributedType, is_compiled_module
+from accelerate.utils import DistributedType
 from torch import nn
 from transformers import Trainer
 
 from ..base.overrides import overriding
-from ..base.ranks import Ranks
-from ..base.snapshot import library_of
-from ..padding.calls import given_names
-from ..padding.comparison import OutputComparison
 from ..padding.dispatch import Dispatcher
 from ..padding.history import History
 from ..padding.host import HostCopies
-from ..padding.introspection import backbones_of, is_sharded
+from ..padding.introspection import backbones_of
+from ..padding.lazy import plain
+from ..padding.origins import settle
 from ..padding.reasons import Reason
 from ..padding.skipper import skippers_on
 from ..padding.state import Notes, SkipOptions
-from ..padding.watch import Watch
-from .dry_runs import has_custom_loss, trainer_dry_run
 from .fields import option
-from .hooks import overrides
+from .own_code import has_tested_loss
 from .record import tell
 
 _SECOND_MODELS = ("ref_model", "teacher_model")  # TRL's, which get the same rows
-_LOSS_LIBRARIES = {"trl", "sentence_transformers"}
+_LEAST_HORIZON = 16  # batches that an evaluation of unknown length is taken to have
 
 
 def why_padded(trainer: Trainer) -> Reason | None:
@@ -53,54 +45,17 @@ def why_padded(trainer: Trainer) -> Reason | None:
     return reason
 
 
-def has_library_loss(trainer: Trainer) -> bool:
-    """Whether TRL or sentence-transformers computes the loss, with no code of the user's.
-
-    Their passes without gradients are read at the same positions as those that are watched.
-    """
-    libraries = {
-        library_of(kind)
-        for kind in type(trainer).__mro__
-        if any(isfunction(value) for name, value in vars(kind).items() if name != "__init__")
-    }
-    losses = getattr(trainer, "loss", None)
-    for loss in losses.values() if isinstance(losses, Mapping) else filter(None, [losses]):
-        libraries.add(library_of(type(loss)))
-    others = libraries - _LOSS_LIBRARIES - {"hf_samplers", "transformers"}
-    return bool(libraries & _LOSS_LIBRARIES) and not others and trainer.compute_loss_func is None
-
-
-def needs_tape(trainer: Trainer) -> bool:
-    """Whether the user's code gets the outputs of a training step, where a tape can follow it.
-
-    A compiler hides that code, and sharded weights are gone by the time a tape is played.
-    """
-    is_custom = has_custom_loss(trainer) or overrides(trainer, "training_step")
-    model = trainer.model_wrapped
-    is_hidden = is_sharded(model) or is_compiled_module(model)
-    return is_custom and not is_hidden and not has_library_loss(trainer)
-
-
-def _has_own_prediction_step(trainer: Trainer) -> bool:
-    return library_of(type(trainer).prediction_step) != "transformers"
-
-
-@dataclass(frozen=True)
-class _Evaluation:
-    history: History
-    numbers: Iterator[int]  # of its batches
-    host_batch: Callable[[], Any]
-    is_custom: bool
-
-
 class Skipping:
     """Keeps a dispatcher on the models from their first use until `close`."""
 
     def __init__(self, trainer: Trainer, saved: Mapping[str, Any] | None = None) -> None:
         self.history = History()
         self.history.merge([saved] if saved else [])
+        self.history.credit = (saved or {}).get("credit", 0)
         self._trainer = trainer
         self._dispatcher: Dispatcher | None = None
+        # Evaluations have a history of their own, so that they change nothing about the training.
+        self._evaluated: tuple[nn.Module | None, History] = None, History()
         self._evaluation_notes = Notes()
         self._exits = ExitStack()
 
@@ -117,9 +72,11 @@ class Skipping:
         names = "skip_padding", "share_prefixes", "padding_group_cost"
         options = SkipOptions(*(option(args, name) for name in names), must_skip)  # type: ignore[call-arg]
         self._dispatcher = dispatcher = Dispatcher([] if reason else models, options)
-        dispatcher.state.history = self.history
+        state = dispatcher.state
+        state.history, state.purpose = self.history, "training"
+        state.is_own_loop, state.observes = False, not must_skip
         if reason:
-            dispatcher.state.notes.add(f"off. {reason.explain()}")
+            state.notes.add(f"off. {reason.explain()}")
         dispatcher.attach(self)
         self._exits.callback(dispatcher.detach)
         return dispatcher
@@ -129,16 +86,13 @@ class Skipping:
         self._dispatcher = None
 
     @contextmanager
-    def evaluating(self, host_batch: Callable[[], Any]) -> Iterator[None]:
-        """An evaluation has a history of its own, so that it changes nothing about the training."""
+    def evaluating(self, host_batch: Callable[[], Any], batches: int | None) -> Iterator[None]:
         trainer = self._trainer
-        # What has failed in training fails here too, but the weights have changed since it passed.
-        history = History(refused=dict(self.history.refused))
-        is_custom = has_custom_loss(trainer) or _has_own_prediction_step(trainer)
-        evaluation = _Evaluation(
-            history, count(), host_batch, is_custom and not has_library_loss(trainer)
-        )
-        predict = partial(self._predict, trainer.prediction_step, evaluation)
+        if self._evaluated[0] is not trainer.model:
+            self._evaluated = trainer.model, History()
+        self._evaluated[1].refused |= self.history.refused
+        self._left, self._is_tested = batches, has_tested_loss(trainer, evaluating=True)
+        predict = partial(self._predict, trainer.prediction_step, host_batch)
         try:
             with overriding(trainer, prediction_step=predict):
                 yield
@@ -149,43 +103,34 @@ class Skipping:
     def _predict(
         self,
         step: Callable[..., Any],
-        evaluation: _Evaluation,
+        host_batch: Callable[[], Any],
         model: nn.Module,
         inputs: Any,
+        prediction_loss_only: bool,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
         trainer, dispatcher = self._trainer, self.dispatcher(model)
         state, notes = dispatcher.state, self._evaluation_notes
-        if not dispatcher.backbones:
-            return step(model, inputs, *args, **kwargs)
         own = {
-            "history": evaluation.history,
-            # The weights stand still, so the checks are repeated only at batches 16, 512 and so on.
-            "period": next(evaluation.numbers).bit_length() // 5,
+            "history": self._evaluated[1],
+            "period": trainer.state.global_step.bit_length(),
+            "horizon": _LEAST_HORIZON if self._left is None else max(self._left, 1),
+            "purpose": "evaluation" if prediction_loss_only else "prediction",
+            "has_tested_loss": self._is_tested and prediction_loss_only,
+            "observes": True,
+            "checks_any_batch": False,
             "notes": notes,
-            "host": HostCopies(evaluation.host_batch(), inputs),
-            "watch": Watch(),
+            "host": HostCopies(host_batch(), inputs),
+            "sightings": {},
             "layouts": {},
             "last_error": None,
-            "is_observing": False,
-            "allows_unwatched": False,
         }
-        key = f"prediction_step {given_names(inputs) if isinstance(inputs, Mapping) else ''}"
-        dry = partial(trainer_dry_run, trainer, model)
-        comparison = OutputComparison(state, key, Ranks.world(), dry, evaluation.is_custom)
-        # Each run gets its own dict, since a step may take the labels out of it.
-        run = partial(_on_a_copy, step, model, inputs, args, kwargs)
-        with overriding(state, **own, in_evaluation=True), overriding(dispatcher, is_active=True):
-            result = comparison.run(run, run, trainer.args.device, inputs)
-            if state.history.refusal(key):
-                state.note_padded(Reason.NO_GRADIENT)
+        self._left = self._left and self._left - 1
+        with overriding(state, **own), overriding(dispatcher, is_active=True):
+            result = plain(step(model, inputs, prediction_loss_only, *args, **kwargs))
+            settle()
+            state.commit()
         for line in notes.take_new():
             tell(trainer, f"skip_padding in evaluation: {line}")
         return result
-
-
-def _on_a_copy(
-    step: Callable[..., Any], model: nn.Module, inputs: Any, args: tuple, kwargs: dict
-) -> Any:
-    return step(model, copy(inputs), *args, **kwargs)

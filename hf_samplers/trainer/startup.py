@@ -8,7 +8,6 @@ from ..loss.splitting import LossRule
 @dataclass(frozen=True)
 class RunFacts:
     stock_steps: bool  # each step has the rows of the stock Trainer's
-    batches_per_step: int  # over all ranks
     rule: LossRule | None  # None if no step is split, so that the question wasn't asked
     loss_unit: str = "auto"
     # The cost by which a step's rows would best be balanced over the ranks, if they may move.
@@ -33,7 +32,8 @@ def plan_run(facts: RunFacts) -> RunPlan:
     if facts.has_own_count:
         rule = replace(rule, recounts=False)
     warning = None if facts.stock_steps else _check_regrouping(rule, facts.loss_unit)
-    if facts.splits_rows and not (rule.uses_count and facts.averages_over_devices):
+    is_counted = rule.uses_count and facts.averages_over_devices
+    if facts.splits_rows and not (is_counted or (rule.is_own and facts.stock_steps)):
         raise ValueError(
             "Context parallelism needs a causal language model that takes num_items_in_batch, "
             "and average_tokens_across_devices=True. Otherwise set cp_size=1."
@@ -41,14 +41,17 @@ def plan_run(facts: RunFacts) -> RunPlan:
     if facts.rule is None or facts.loss_unit == "none":
         return RunPlan(rule, weighs=False, balance_by=None, warning=warning)
     if facts.stock_steps and not rule.is_exact and facts.loss_unit == "auto":
-        note = f"The stock scaling of the loss stays, because {rule.reason}."
+        why = 'it is your own code. With loss_unit="rows" or "tokens", a step is one big batch'
+        note = (
+            f"The stock scaling of the loss stays, because {why if rule.is_own else rule.reason}."
+        )
         return RunPlan(rule, weighs=False, balance_by=None, note=note)
     # Under context parallelism a rank sees part of each row, so it has no batch mean.
     plan = RunPlan(rule, not facts.splits_rows, facts.balance_by if rule.is_exact else None)
-    return replace(plan, note=_weighting_note(facts, plan), warning=warning)
+    return replace(plan, note=_weighting_note(plan), warning=warning)
 
 
-def _weighting_note(facts: RunFacts, plan: RunPlan) -> str | None:
+def _weighting_note(plan: RunPlan) -> str | None:
     rule = plan.rule
     if plan.weighs and rule.times_ranks:
         return "The loss is multiplied by the number of ranks, so that isn't done a second time."
@@ -57,14 +60,7 @@ def _weighting_note(facts: RunFacts, plan: RunPlan) -> str | None:
             "The loss is a sum, so the ranks' gradients are added up, which gives one big batch's. "
             'The stock Trainer averages them; loss_unit="none" keeps its way.'
         )
-    counts_whole_step = rule.uses_count and not rule.recounts and facts.averages_over_devices
-    is_as_stock = rule.unit == "sum" or counts_whole_step
-    if is_as_stock or not (plan.weighs and facts.stock_steps and facts.batches_per_step > 1):
-        return None
-    return (
-        f"Batches are weighted by their {rule.unit}, which gives one big batch's gradient. "
-        'The stock Trainer may scale this loss otherwise; loss_unit="none" keeps its way.'
-    )
+    return None
 
 
 def _check_regrouping(rule: LossRule, loss_unit: str) -> str | None:

@@ -9,13 +9,14 @@ from accelerate.utils import release_memory
 from datasets import Dataset
 from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import TrainOutput, has_length
 
+from ..base.rng import GlobalGenerators
 from ..data.loader import StepLoader
 from ..data.world import check_launch
 from ..lengths.rows import RowLength
 from ..planning.settings import Settings
-from . import setups
+from . import own_loader, setups
 from .budget import find_budget
 from .checkpoints import SavedRun
 from .dry_runs import LossRules
@@ -55,9 +56,10 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._saved = SavedRun()
         self._rules: LossRules | None = None
         self._skipping = Skipping(self)
-        self._meter = Meter()
+        self._meter, self._has_told_of_means = Meter(), False
         self._steps: StepRunner | None = None
         self._feed: StepFeed | None = None  # None while the batches are someone else's
+        self._epoch_start: GlobalGenerators | None = None  # for those
         self._before_loading: Any = None  # what train() has left for its own first loader to do
         super().__init__(*args, **kwargs)
         if (original := self.pop_callback(JITCheckpointCallback)) is not None:
@@ -94,7 +96,11 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             return self._loaders.for_training(dataset, batch_size, seed)
         if self._memory_guard.has_lowered:
             batch_size = self._train_batch_size = self.args.train_batch_size
-        build = partial(self._loaders.for_training, dataset, batch_size, world.gather(seed)[0])
+        seed = world.gather(seed)[0]
+        self._build_loader = lambda: self._loaders.for_training(
+            dataset, self._train_batch_size, seed
+        )
+        build = partial(self._loaders.for_training, dataset, batch_size, seed)
         return world.agree(build, lambda loader: loader.facts())
 
     def _needs_stock_loader(self, dataset: Any, is_training: bool) -> bool:
@@ -157,7 +163,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._rules = LossRules(self, world_of(self), self._saved.run)
         self._skipping = Skipping(self, self._saved.run.get("checks"))
         self._meter = Meter()
-        self._feed = self._before_loading = None
+        self._feed = self._before_loading = self._epoch_start = None
         if not isinstance(dataloader, StepLoader):
             setups.check_foreign_loader(self, self._loaders.args, dataloader)
             self._saved.check_same_batches(args)
@@ -203,6 +209,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             dispatcher = self._skipping.dispatcher(kwargs["model"], must_skip)
             self._steps = StepRunner(self, dispatcher, feed, self._meter)
         if feed is None:
+            self._epoch_start = own_loader.begin_epoch(self, self._saved.folder, kwargs)
             with self._steps.running():
                 super()._run_epoch(**kwargs)
             return
@@ -210,6 +217,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             self.control.should_training_stop = True
             return
         feed.run.begin_epoch(kwargs["epoch"])
+        feed.follow_changes(self._build_loader, kwargs)
         while rest := feed.rest_of_epoch(self.state):
             try:
                 with self._steps.running():
@@ -222,7 +230,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             release_memory()
             self._tr_loss -= feed.weighter.loss_so_far
             self._train_batch_size = self.state.train_batch_size = self.args.train_batch_size
-            feed.go_on_with(self.get_train_dataloader(), self.callback_handler, self.state)
+            feed.go_on_with(self.get_train_dataloader())
             kwargs["resume_from_checkpoint"] = None
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -250,27 +258,35 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         check_launch(self.accelerator)
         arguments = (description, prediction_loss_only, ignore_keys, metric_key_prefix)
         loop = partial(super().evaluation_loop, dataloader, *arguments)
+        batches = len(dataloader) if has_length(dataloader) else None
         if not isinstance(dataloader, StepLoader):
-            with self._skipping.evaluating(lambda: None):
+            with self._skipping.evaluating(lambda: None, batches):
                 return loop()
         if self._rules is None or not (self.is_in_train or self._rules.still_hold()):
             self._rules = LossRules(self, world_of(self), {})
-        find_rule = partial(self._rules.find_for_evaluation, sample=dataloader.sample)
+        find_rule = partial(self._rules.find_for_evaluation, dataloader)
         world_of(self).agree(lambda: dataloader, lambda loader: loader.facts())
-        with self._skipping.evaluating(lambda: dataloader.batch.inputs):
+        with self._skipping.evaluating(lambda: dataloader.batch.inputs, batches):
             while True:
                 evaluator = Evaluator(self, dataloader, find_rule, self._batch_counts)
                 try:
-                    return evaluator.run(loop, description == "Prediction", metric_key_prefix)
+                    output = evaluator.run(loop, description == "Prediction", metric_key_prefix)
+                    break
                 except RuntimeError as error:
                     self._memory_guard.lower_evaluation(self.args, dataloader, error)
+        if evaluator.difference and not self._has_told_of_means:
+            self._has_told_of_means = True
+            tell(self, evaluator.difference)
+        return output
 
     # Checkpoints
 
     def _saving(self, parent: str) -> Any:
         notes = self._memory_guard.notes(self.args)
         notes["loss_rule"] = self._rules and self._rules.to_dict()
-        notes["checks"] = self._skipping.history.to_dict()
+        # A step that isn't finished will run again, from the checks that it began with.
+        unfinished = self._steps and self._steps.history_before
+        notes["checks"] = unfinished or self._skipping.history.to_dict()
         folder = Path(parent, f"checkpoint-{self.state.global_step}")
         return saving(self, folder, self._feed and self._feed.run, notes)
 
@@ -286,7 +302,8 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             super()._tune_save_checkpoint(checkpoint_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        with saving_generators(self, Path(output_dir), self._feed and self._feed.generators):
+        earlier = self._feed and self._feed.generators
+        with saving_generators(self, Path(output_dir), earlier, self._epoch_start):
             super()._save_rng_state(output_dir)
 
 

@@ -4,7 +4,6 @@ import copy
 import inspect
 import pickle
 
-import peft
 import pytest
 import torch
 from accelerate import Accelerator
@@ -52,54 +51,18 @@ def test_outputs_have_the_stock_shapes_and_order(layout):
         ours[2].get_seq_length()
 
 
-class Squared(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, logits):
-        ctx.save_for_backward(logits)
-        return logits * logits
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 2 * ctx.saved_tensors[0] * gradient
-
-
-def peeked(logits):
-    with torch.no_grad():
-        assert logits.argmax(-1).numpy().shape == logits.shape[:2]
-    return logits
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        Squared.apply,
-        peeked,
-        lambda logits: logits.clone().float().mul_(2),
-        lambda logits: torch.cat([logits, logits], dim=-1).softmax(-1)[..., :3],
-    ],
-)
-def test_a_loss_may_read_the_logits(use):
+@pytest.mark.parametrize(("mask", "head"), [("labels", HEAD), ("attention_mask", REAL + 1)])
+def test_the_head_runs_on_the_positions_that_its_reader_needs(mask, head):
     def loss(model, rows):
         output = model(**rows)
-        return output.loss + (use(output.logits).sum(-1) * rows["attention_mask"]).sum()
+        keep = rows["labels"][:, 1:] >= 0 if mask == "labels" else rows[mask]
+        return output.loss + (output.logits.logsumexp(-1)[:, : keep.shape[1]] * keep).sum()
 
     model = skipping()[0]
     # First the head runs on the labels and later on the rest, and from then on at once.
     assert c.error(model, c.with_prefix(c.batch(), 9), loss) < 1e-5
     assert c.error(model, c.with_prefix(c.batch(), 9), loss) < 1e-5
-    assert c.positions(model, c.batch(), model.lm_head) == REAL + 1
-
-
-def test_logits_that_are_read_later_are_those_of_their_own_pass():
-    config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
-    model, rows = peft.get_peft_model(c.build(), config), c.with_prefix(c.batch(), 9)
-    expected, real = model(**rows).logits, rows["attention_mask"].bool()
-    with skip_padding(model, c.batch(c.PROBE)):
-        output = model(**rows)
-    output.loss.backward()
-    torch.optim.SGD(model.parameters(), 10.0).step()
-    with model.disable_adapter():
-        torch.testing.assert_close(output.logits[real], expected[real])
+    assert c.positions(model, c.batch(), model.lm_head) == head
 
 
 @pytest.mark.parametrize(("kind", "head"), [("bert", "MaskedLM"), ("bart", "CausalLM")])
@@ -129,7 +92,7 @@ def test_the_head_skips_where_the_backbone_cannot():
 
 def test_what_zero_3_does_with_outputs_leaves_the_logits_lazy():
     logits = skipping()[0](**c.batch()).logits
-    assert logits.detach().dense is logits.dense is None
+    assert logits.detach().held is logits.held is None
 
 
 def embedded(model, rows):
@@ -177,10 +140,14 @@ def test_a_batch_of_another_kind_runs_padded(change):
 
 
 @pytest.mark.parametrize(
-    ("kind", "head", "skips"),
-    [("bert", "SequenceClassification", True), ("bert", None, False), ("llama", "CausalLM", False)],
+    ("kind", "head", "positions"),
+    [
+        ("bert", "SequenceClassification", REAL),
+        ("bert", None, PADDED),
+        ("llama", "CausalLM", PADDED),
+    ],
 )
-def test_without_gradients_no_placeholder_comes_back(kind, head, skips):
+def test_without_gradients_a_reader_of_all_positions_runs_padded(kind, head, positions):
     model, rows = c.build(kind, head).eval(), c.batch(head=head)
     stock = copy.deepcopy(model)
     skip_padding(model, c.batch(c.PROBE, head))
@@ -190,7 +157,7 @@ def test_without_gradients_no_placeholder_comes_back(kind, head, skips):
         with torch.no_grad():
             ours, padded = model(**rows), stock(**rows)
         torch.testing.assert_close(ours.to_tuple()[:2], padded.to_tuple()[:2])
-    assert seen == [REAL if skips else PADDED]
+    assert seen == [positions]
 
 
 def test_labels_that_the_model_is_not_given_are_checked_too():

@@ -1,6 +1,8 @@
 """The checks turn down what would change the result, and leave no trace."""
 
 import copy
+import functools
+import itertools
 import random
 
 import pytest
@@ -11,6 +13,7 @@ from transformers.integrations.neftune import activate_neftune
 
 from hf_samplers import skip_padding
 
+from ..library import After, Keeping, Norm, Normed, Packed
 from . import cases as c
 
 CLASSES = "SequenceClassification"
@@ -22,25 +25,10 @@ def checked(model, rows):
         return skipper
 
 
-class After(nn.Module):
-    """A layer, and then something of the user's."""
-
-    def __init__(self, layer, change):
-        super().__init__()
-        self.layer, self.change = layer, change
-
-    def forward(self, states):
-        return self.change(self.layer(states))
-
-
-class Norm(nn.BatchNorm1d):
-    def forward(self, states):
-        return super().forward(states.transpose(1, 2)).transpose(1, 2)
-
-
 def llama_with(change):
     model = c.build()
-    model.model.norm = After(model.model.norm, change)
+    kind = Normed if isinstance(change, nn.Module) else After
+    model.model.norm = kind(model.model.norm, change)
     return model
 
 
@@ -105,12 +93,6 @@ def test_esm_rescales_each_row_by_its_masks():
     assert c.error(model, rows) < 1e-5
 
 
-class Keeping(After):
-    def forward(self, states):
-        self.kept = self.layer(states)
-        return self.kept
-
-
 def test_a_layer_that_keeps_its_output_runs_padded():
     model = c.build()
     model.model.norm = Keeping(model.model.norm, None)
@@ -157,15 +139,6 @@ def test_a_span_head_runs_padded_whatever_the_first_batch(kind, lengths):
     for _ in range(2):
         assert c.error(spans, c.batch(head="QuestionAnswering")) < 1e-5
     assert (skipper.layout, "reads padded" in skipper.reason) == ("off", True)
-
-
-def test_after_a_first_batch_without_padding_one_step_is_watched():
-    model = c.build()
-    assert skip_padding(model, c.batch([30, 30])).layout == "flat"
-    seen = c.count_positions(c.first_linear(model))
-    for _ in range(2):
-        c.gradient(model, c.batch())
-    assert seen == [c.PADDED, c.REAL]
 
 
 def test_batch_normalisation_in_a_head_that_sees_padding():
@@ -239,20 +212,64 @@ def test_a_hook_sees_padded_tensors_while_it_is_there():
         with module.register_forward_hook(lambda *call: shapes.append(call[2].shape[:2])):
             model(**c.batch())
     assert shapes == [(8, 100)] * 2
-    assert "A hook looks inside the model (<lambda>)" in skipper.reason
+    assert "inside the backbone (<lambda>, on layers.0.mlp)" in skipper.reason
     assert c.positions(model, c.batch()) == c.REAL
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_gradient_that_reaches_a_placeholder_raises_at_any_step(frozen):
-    model = c.build()
-    model.model.requires_grad_(not frozen)
-    skip_padding(model, c.batch(c.PROBE))
-    for _ in range(10):
+class Doubled(nn.Linear):
+    def forward(self, states):
+        return 2 * super().forward(states)
+
+
+def with_a_class(layer):
+    layer.__class__ = Doubled
+
+
+def with_a_forward(layer):
+    inner = layer.forward
+    layer.forward = functools.wraps(inner)(lambda states: 2 * inner(states))
+
+
+def with_a_hook(layer):
+    layer.register_forward_hook(lambda *call: 2 * call[2])
+
+
+@pytest.mark.parametrize("add", [with_a_class, with_a_forward, with_a_hook])
+@pytest.mark.parametrize(("layout", "positions"), [("auto", c.PADDED), ("flat", c.REAL)])
+def test_own_code_in_the_backbone_runs_padded_at_once_unless_vouched_for(add, layout, positions):
+    model, stock = c.build(), c.build()
+    skipper = skip_padding(model, c.batch(), layout=layout)
+    for one in (model, stock):
+        add(one.model.layers[1].mlp.up_proj)
+    assert c.positions(model, c.batch()) == positions
+    assert c.distance(c.gradient(model, c.batch()), c.gradient(stock, c.batch())) < 1e-5
+    assert ("layers.1.mlp.up_proj" in skipper.reason) == (layout == "auto")
+
+
+def test_no_hook_fires_in_a_check():
+    model, calls = c.build(), itertools.count()
+    for module in (model, model.model.layers[0], model.lm_head):
+        module.register_forward_pre_hook(lambda *_: next(calls) * 0 or None)
+    skip_padding(model, c.batch(c.PROBE), layout="flat")
+    for _ in range(4):
         c.gradient(model, c.batch())
-    for output in (model(**c.batch()).logits, model.model(**c.batch(head=None))[0]):
-        with pytest.raises(RuntimeError, match='skip_padding="off"'):
-            output.mean().backward()
+    assert next(calls) == 3 * 4
+
+
+def test_an_adapter_that_mixes_positions_is_found_while_it_is_still_zero():
+    peft = pytest.importorskip("peft", "0.19")
+    model = peft.get_peft_model(c.build(), peft.LilyConfig(target_modules=["v_proj"]))
+    assert "depends on other rows or on padding" in checked(model, c.batch()).reason
+
+
+def test_a_check_that_skipping_has_not_paid_for_is_left_out():
+    model = c.build()
+    skip_padding(model, c.batch([9, 10]))
+    seen = c.count_positions(c.first_linear(model), in_any_pass=True)
+    widths = range(200, 400, 5)
+    for width in widths:
+        c.gradient(model, c.batch([width, width - 30]))
+    assert sum(seen) < 1.3 * 2 * sum(widths)  # a check of each batch would make it three times
 
 
 def test_the_checks_leave_no_trace():
@@ -270,11 +287,6 @@ def test_the_checks_leave_no_trace():
 
 
 def test_linear_layers_are_never_put_in_evaluation_mode():
-    class Packed(nn.Linear):
-        def forward(self, states):
-            assert self.training  # where 4-bit layers repack their weights for good
-            return super().forward(states)
-
     model = c.build(attention_dropout=0.5)
     model.lm_head.__class__ = c.first_linear(model).__class__ = Packed
     skipper = skip_padding(model, c.batch(c.PROBE))

@@ -74,7 +74,7 @@ def _all_setups():
     refused = skip_padding(_ddp(c.build("bert", "QuestionAnswering")), probe).reason
     model = _ddp(c.build())
     skip_padding(model, c.batch(c.PROBE))
-    return results, refused, model(**c.batch()).logits.dense is None
+    return results, refused, model(**c.batch()).logits.held is None
 
 
 def test_two_ranks_get_the_stock_gradient_under_ddp_and_fsdp2():

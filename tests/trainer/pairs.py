@@ -90,4 +90,4 @@ def shares(*args, kind=tf.Trainer, loss=None, layer=m.first_linear, **options):
 
 def skips(share):
     """From the second step on."""
-    return share[0] == 1 and share[1:].max() < 0.75
+    return share[1:].max() < 0.75

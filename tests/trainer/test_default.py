@@ -48,7 +48,7 @@ def run(kind, folder, model=m.llama, data=TEXT, collator=m.collate, others=None,
 
 
 class AfterFirstStep(tf.TrainerCallback):
-    """The first step runs padded."""
+    """The first batch may run padded."""
 
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step == 1:
@@ -153,12 +153,36 @@ def test_a_collator_that_cannot_pad_trains_and_evaluates_as_in_the_stock_trainer
     assert np.isfinite(ours[2].evaluate(TEXT.take(5))["eval_loss"])
 
 
-def test_a_scaling_other_than_the_stock_one_is_announced_and_can_be_declined(tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("model", "data", "line"),
+    [
+        (m.bert, CLASSES, "would give this model 2 times the right gradient"),
+        (m.llama, TEXT, None),
+    ],
+)
+def test_a_scaling_other_than_the_stock_one_is_stated_with_its_size(
+    model, data, line, tmp_path, caplog
+):
+    one_step = {"max_steps": 1, "max_grad_norm": 0, **TWICE}
     with caplog.at_level(logging.INFO, "hf_samplers"):
-        compared(tmp_path, m.bert, CLASSES, loss_unit="none", **TWICE)
+        compared(tmp_path, model, data, loss_unit="none", **TWICE)
         assert "Batches are weighted" not in caplog.text
-        run(SortishTrainer, tmp_path, m.bert, CLASSES, **TWICE)
-    assert "Batches are weighted by their rows" in caplog.text
+        stock, ours = (
+            run(kind, tmp_path, model, data, **one_step)[0] for kind in (tf.Trainer, SortishTrainer)
+        )
+    assert_same(ours * (2 if line else 1), stock)
+    assert line in caplog.text if line else "the stock Trainer would" not in caplog.text
+
+
+def test_a_true_mean_in_evaluation_is_stated_once_with_the_stock_figure(tmp_path, caplog):
+    stock, ours = (
+        kind(m.llama(initializer_range=1.0), m.arguments(tmp_path), m.collate)
+        for kind in (tf.Trainer, SortishTrainer)
+    )
+    with caplog.at_level(logging.INFO, "hf_samplers"):
+        for _ in range(2):
+            ours.evaluate(TEXT)
+    assert caplog.text.count(f"mean of batch means is {stock.evaluate(TEXT)['eval_loss']:.5g}") == 1
 
 
 def test_rows_of_one_length_cost_no_check(tmp_path):
@@ -170,13 +194,10 @@ def test_rows_of_one_length_cost_no_check(tmp_path):
 
 
 def test_dry_runs_and_checks_leave_dropouts_stream_where_it_was(tmp_path):
-    options = {
-        "model": partial(m.gpt2, 0.3),
-        "max_steps": 1,
-        **TWICE,
-    }
-    options |= {"loss_unit": "none"}
-    stock, ours = (run(kind, tmp_path, **options)[0] for kind in (tf.Trainer, SortishTrainer))
+    """A classifier's first batch runs padded, so it draws the stock masks."""
+    options = {"model": partial(m.bert, dropout=0.3), "data": CLASSES, "max_steps": 1}
+    stock = run(tf.Trainer, tmp_path, **options)[0]
+    ours = run(SortishTrainer, tmp_path, skip_padding="flat", **options)[0]
     np.testing.assert_allclose(ours, stock, atol=1e-6)
 
 

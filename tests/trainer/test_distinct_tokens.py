@@ -100,7 +100,7 @@ def inputs_for(name):
             [{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in turns
         ]
         return {"messages": chats}, {"teacher_model": other()}, {"max_new_tokens": 4}, 0.75
-    return pairs, {}, {"max_length": 200}, 0.5
+    return pairs, {}, {"max_length": 200}, 1.01  # these log the mean of all logits
 
 
 def stock_classes(name):

@@ -1,5 +1,6 @@
 """A step's gradient is that of one big batch. The oracle is plain torch on all rows at once."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -202,8 +203,9 @@ CASES = {
         m.llama, {name: rows[:3] for name, rows in TEXT.items()}, {"loss_unit": "none"}
     ),
     "counted per device": Case(m.llama, TEXT, {"average_tokens_across_devices": False}),
-    "default": Case(m.gpt2, TEXT, {"batching_strategy": None}),
-    "default classifier": Case(m.bert, CLASSES, {"batching_strategy": None}),
+    "a named unit": Case(m.gpt2, TEXT, {"loss_unit": "tokens"}),
+    "a named unit for a sum": Case(m.llama, TEXT, {"loss_unit": "tokens"}, kind=OwnSum),
+    "a named unit for a step": Case(m.llama, TEXT, {"loss_unit": "tokens"}, kind=CountingStep),
     "real tokens": Case(m.llama, TEXT, {"batch_cost": "sum"}),
     "own step": Case(m.bert, CLASSES, kind=OwnStep),
     "own step with a count": Case(m.llama, TEXT, kind=CountingStep),
@@ -272,6 +274,23 @@ def _named(name, folder):
 @pytest.mark.parametrize("name", [slow(name) if name == "compiled" else name for name in CASES])
 def test_two_epochs_on_two_ranks_equal_one_big_batch_per_step(name, tmp_path):
     assert max(on_ranks(2, _named, name, tmp_path)) < 1e-5
+
+
+def _by_default(name, folder):
+    case = CASES[name]
+    sizes = {"per_device_train_batch_size": 24 // 2 // int(os.environ.get("WORLD_SIZE", 1))}
+    args = m.arguments(folder, **m.ONE_SGD_STEP, **sizes, gradient_accumulation_steps=2)
+    data, model, oracle = Dataset.from_dict(case.data), case.model(), case.model()
+    SortishTrainer(model, args, m.collate, data).train()
+    oracle(**m.collate(list(data))).loss.backward()
+    torch.optim.SGD(oracle.parameters(), 1.0).step()
+    return np.abs(m.weights_of(model) - m.weights_of(oracle)).max()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "classifier", "masked lm", "t5", "ctc mean", "whisper"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_librarys_loss_is_weighted_with_no_option_set(name, ranks, tmp_path):
+    assert max(on_ranks(ranks, _by_default, name, tmp_path)) < 1e-5
 
 
 def _lopsided(folder):

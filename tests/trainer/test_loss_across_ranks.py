@@ -63,11 +63,23 @@ def test_the_stock_weights_and_the_stock_evaluation(name):
         assert ours == pytest.approx(stock, rel=1e-4)
 
 
+def _in_one_step(name, options):
+    """All rows make one step, so regrouping them changes nothing."""
+    kind, sizes = scaled(SCALINGS[name]), {"per_device_train_batch_size": 48, "max_steps": 1}
+    stock = p.run(build(kind, **sizes))
+    p.assert_same(p.run(build(p.with_mixin(kind), **sizes, **options)), stock)
+
+
+@pytest.mark.parametrize("name", sorted(SCALINGS.keys() - {"its own count"}))
+def test_regrouped_rows_get_the_factor_once(name):
+    on_ranks(2, _in_one_step, name, {"batching_strategy": "sortish"})
+
+
 def _logged():
     kind = p.with_mixin(scaled(lambda own, total, items, _: total / items))
     with TestCase().assertLogs("hf_samplers", logging.INFO) as logs:
         logging.getLogger("hf_samplers").info("so that no rank is without a line")
-        build(kind, max_steps=1).train()
+        build(kind, max_steps=1, batching_strategy="balanced").train()
     return " ".join(logs.output)
 
 

@@ -11,6 +11,7 @@ MEAN = LossRule("rows", splits=True)
 COUNTED = replace(MEAN, uses_count=True)
 PADDED = replace(MEAN, sees_padding=True, reason="it changes with the padding")
 UNKNOWN = LossRule("rows", reason="no evidence")
+OWN = LossRule("rows", is_own=True)
 JOINT = LossRule("rows", splits=False, reason="rows look at each other")
 
 
@@ -18,16 +19,18 @@ JOINT = LossRule("rows", splits=False, reason="rows look at each other")
     ("stock_steps", "rule", "unit", "weighs", "balance_by", "note", "warning"),
     [
         (True, None, "auto", False, None, None, None),
-        (True, MEAN, "auto", True, "sum", "Batches are weighted", None),
+        (True, MEAN, "auto", True, "sum", None, None),
         (True, COUNTED, "auto", True, "sum", None, None),
-        (True, replace(COUNTED, recounts=True), "auto", True, "sum", "Batches are weighted", None),
+        (True, replace(COUNTED, recounts=True), "auto", True, "sum", None, None),
         (True, replace(COUNTED, times_ranks=True), "auto", True, "sum", "The loss is multi", None),
         (True, replace(COUNTED, lacks_ranks=True), "auto", True, "sum", "The loss is a sum", None),
         (True, MEAN, "none", False, None, None, None),
         (True, PADDED, "auto", False, None, "The stock scaling", None),
         (True, UNKNOWN, "auto", False, None, "The stock scaling", None),
+        (True, OWN, "auto", False, None, "The stock scaling", None),
+        (True, OWN, "rows", True, None, None, None),
         (True, JOINT, "auto", False, None, "The stock scaling", None),
-        (True, JOINT, "rows", True, None, "Batches are weighted", None),
+        (True, JOINT, "rows", True, None, None, None),
         (False, MEAN, "auto", True, "sum", None, None),
         (False, PADDED, "auto", True, None, None, "The loss is not quite"),
         (False, UNKNOWN, "auto", True, None, None, "Can't tell"),
@@ -36,7 +39,7 @@ JOINT = LossRule("rows", splits=False, reason="rows look at each other")
     ],
 )
 def test_the_plan(stock_steps, rule, unit, weighs, balance_by, note, warning):
-    plan = plan_run(RunFacts(stock_steps, 4, rule, unit, balance_by="sum"))
+    plan = plan_run(RunFacts(stock_steps, rule, unit, balance_by="sum"))
     assert (plan.weighs, plan.balance_by) == (weighs, balance_by)
     for found, start in ((plan.note, note), (plan.warning, warning)):
         assert found is None if start is None else found.startswith(start)
@@ -44,17 +47,12 @@ def test_the_plan(stock_steps, rule, unit, weighs, balance_by, note, warning):
 
 def test_what_cannot_keep_its_meaning_is_refused():
     with pytest.raises(ValueError, match="doesn't split"):
-        plan_run(RunFacts(False, 4, JOINT))
+        plan_run(RunFacts(False, JOINT))
     with pytest.raises(ValueError, match="Context parallelism"):
-        plan_run(RunFacts(True, 4, MEAN, splits_rows=True))
-    assert not plan_run(RunFacts(True, 4, COUNTED, splits_rows=True)).weighs
-
-
-def test_it_says_when_trainer_would_count_each_rank_apart():
-    facts = RunFacts(True, 4, COUNTED, averages_over_devices=False)
-    assert plan_run(facts).note.startswith("Batches are weighted")
+        plan_run(RunFacts(True, MEAN, splits_rows=True))
+    assert not plan_run(RunFacts(True, COUNTED, splits_rows=True)).weighs
 
 
 def test_a_count_of_the_users_own_is_kept():
-    facts = RunFacts(True, 4, replace(COUNTED, recounts=True), has_own_count=True)
+    facts = RunFacts(True, replace(COUNTED, recounts=True), has_own_count=True)
     assert not plan_run(facts).rule.recounts

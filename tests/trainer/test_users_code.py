@@ -1,5 +1,7 @@
 """With no option set the result is the stock Trainer's, whatever the user's code does."""
 
+import copy
+import itertools
 import logging
 import os
 import signal
@@ -51,18 +53,18 @@ def test_a_loss_that_reads_padding_is_called_once_a_step_and_says_why_it_runs_pa
     with caplog.at_level(logging.INFO, "hf_samplers"):
         assert (p.shares(loss=loss) == 1).all()
     assert calls == ["Own"] * 5 + ["Ours"] * 5
-    assert "skip_padding: off. The head or the loss reads padded positions. Mask" in caplog.text
+    assert "skip_padding: off. The head, the loss or other code reads padded" in caplog.text
     assert "skip_padding: flat" not in caplog.text
 
 
-def test_a_term_that_starts_late_makes_its_step_run_again(caplog):
+def test_a_term_that_starts_late_gets_its_gradient_from_a_padded_pass(caplog):
     with caplog.at_level(logging.INFO, "hf_samplers"):
         share = p.shares(loss=z_loss(9), max_steps=12)
     assert p.skips(share[:9]) and share[9] > 1 and (share[10:] == 1).all()
-    assert "At step 10, skip_padding: off." in caplog.text and "Step 10 runs again" in caplog.text
+    assert "At step 10, skip_padding: off." in caplog.text
 
 
-def test_the_watch_fires_in_the_middle_of_a_step_and_the_state_is_that_of_one_run():
+def test_a_term_that_starts_in_the_middle_of_a_step_is_computed_once():
     class Counting(tf.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             self.calls = getattr(self, "calls", 0) + 1
@@ -100,12 +102,12 @@ def _firing_on_rank_one(folder):
 
 
 @pytest.mark.parametrize("fsdp2", [False, True])
-def test_the_watch_fires_on_one_of_two_ranks(fsdp2, tmp_path):
+def test_a_term_that_starts_on_one_of_two_ranks(fsdp2, tmp_path):
     if fsdp2 and not hasattr(tf.Trainer, "_defer_fsdp_gradient_reduction"):
         pytest.skip("needs a newer Trainer")
     m.llama().save_pretrained(tmp_path)
     for share in on_ranks(2, _firing_on_rank_one, fsdp2 and tmp_path):
-        assert p.skips(share[:2]) and share[2] > 1 and share[3] == 1
+        assert (share[1] == 1) == fsdp2 and share[3] == 1
 
 
 @in_new_processes
@@ -114,18 +116,20 @@ def _under_deepspeed():
     import deepspeed.ops
 
     deepspeed.ops.__compatible_ops__ = {}
-    kind = p.with_mixin(p.with_loss(z_loss(2)))
-    trainer, kept = p.build(kind, deepspeed=ZERO, **STOCK_SCALING), []
-    step_end = {"on_step_end": lambda *_, **__: kept.append(p.weights(trainer.model))}
-    trainer.add_callback(type("Keep", (tf.TrainerCallback,), step_end))
-    with pytest.raises(RuntimeError, match="can't be run again"):
-        trainer.train()
-    return len(kept), (p.weights(trainer.model) == kept[-1]).all()
+    from accelerate.state import AcceleratorState
+
+    runs = []
+    for kind in (p.with_loss(z_loss(2)), p.with_mixin(p.with_loss(z_loss(2)))):
+        AcceleratorState._reset_state()
+        runs.append(p.run(p.build(kind, deepspeed=copy.deepcopy(ZERO))))
+    p.assert_same(*runs[::-1])
+    return runs[1].positions / runs[0].positions
 
 
-def test_deepspeed_stops_before_the_update():
+def test_a_term_that_starts_late_under_deepspeed():
     pytest.importorskip("deepspeed")
-    assert on_ranks(2, _under_deepspeed) == [(2, True)] * 2
+    for share in on_ranks(2, _under_deepspeed):
+        assert p.skips(share[:2]) and share[3] == 1
 
 
 @in_new_processes
@@ -215,7 +219,8 @@ def test_a_pass_without_gradients_and_its_repeat_draw_the_same_dropout():
         assert torch.allclose(first, again, atol=1e-5)
         return again[:, 0].mean()
 
-    p.shares(partial(m.bert, dropout=0.2), p.CLASSES, loss=loss)
+    trainer = p.build(p.with_mixin(p.with_loss(loss)), partial(m.bert, dropout=0.2), p.CLASSES)
+    assert p.run(trainer).positions[1:].max() < 200
 
 
 @pytest.mark.parametrize("inside", ["hook", "hidden_states"])
@@ -274,7 +279,7 @@ def test_the_logits_keep_their_place_in_the_graph(term, start):
         return term(output, inputs) if trainer.state.global_step >= start else output.loss
 
     data = [row | {"labels": [-100, -100, *row["labels"][2:]]} for row in p.TEXT]
-    assert p.shares(data=data, loss=loss)[-1] < 0.75
+    assert (p.shares(data=data, loss=loss)[-1] < 0.75) == (term is not compiled_term)
 
 
 class Balanced(nn.Module):
@@ -314,15 +319,83 @@ def test_dry_runs_leave_the_state_of_a_loss_alone(accumulation):
     assert p.skips(p.shares(Momentum, **options))
 
 
-def test_a_step_that_runs_again_finds_the_queue_as_it_was():
-    def loss(trainer, model, inputs):
-        late = trainer.state.global_step == 3
-        model.slow.weight.data.copy_(model.head.weight.data)
-        states = model.backbone(inputs["input_ids"], inputs["attention_mask"])[0]
-        model.queue[:8] += 0.1
-        return model(**inputs)["loss"] + (states if late else states[:, 0])[..., 0].mean()
+def counting_everything(trainer, calls):
+    """Nothing can undo what is taken from an iterator."""
 
-    assert p.shares(Momentum, p.CLASSES, loss=loss)[3] > 1
+    def counted(name, function):
+        counter = calls[name] = itertools.count()
+        return lambda *args, **kwargs: (next(counter), function(*args, **kwargs))[1]
+
+    trainer.data_collator = counted("collator", m.collate)
+    for name in ("", "bert", "classifier"):
+        trainer.model.get_submodule(name).register_forward_hook(counted(name, lambda *_: None))
+
+
+@pytest.mark.parametrize("loss", [None, lambda outputs, *_, **__: outputs.logits.square().mean()])
+def test_with_no_option_no_code_of_the_users_runs_an_extra_time(loss):
+    counts = []
+    for kind in (tf.Trainer, SortishTrainer):
+        calls = {"loss": itertools.count()}
+        own = loss and (lambda *args, calls=calls, **_: loss(*args) + 0 * next(calls["loss"]))
+        options = {"gradient_accumulation_steps": 2, "max_steps": 6}
+        trainer = p.build(
+            kind, m.bert, p.CLASSES, others=partial(dict, compute_loss_func=own), **options
+        )
+        counting_everything(trainer, calls)
+        trainer.train()
+        trainer.evaluate(p.CLASSES)
+        trainer.predict(p.CLASSES)
+        counts.append({name: next(counter) for name, counter in calls.items()})
+    assert counts[1] == counts[0]
+
+
+@pytest.mark.parametrize(("unit", "is_tried"), [("auto", True), ("tokens", False)])
+def test_under_a_budget_an_own_loss_is_tried_first_unless_its_unit_is_named(unit, is_tried, caplog):
+    calls = itertools.count()
+    kind = p.with_mixin(p.with_loss(lambda _, model, rows: model(**rows).loss + 0 * next(calls)))
+    with caplog.at_level(logging.INFO, "hf_samplers"):
+        p.build(
+            kind, data=Dataset.from_list(p.TEXT), max_tokens_per_batch=200, loss_unit=unit
+        ).train()
+    assert (next(calls) > 5) == ("Your loss is first tried" in caplog.text) == is_tried
+
+
+def test_a_dry_run_leaks_no_perturbed_weight_into_a_mean_teacher():
+    def loss(trainer, model, rows):
+        trainer.teacher.lm_head.weight.data.lerp_(model.lm_head.weight.data, 0.5)
+        return model(**rows).loss
+
+    options = {"data": Dataset.from_list(p.TEXT), "max_tokens_per_batch": 200, "max_steps": 1}
+    trainer = p.build(p.with_mixin(p.with_loss(loss)), **options)
+    trainer.teacher = m.llama()
+    trainer.train()
+    assert trainer.teacher.lm_head.weight.equal(m.llama().lm_head.weight)
+
+
+@pytest.mark.parametrize("event", ["on_pre_optimizer_step", "on_step_end"])
+@pytest.mark.parametrize("start", [0, 3])
+def test_an_output_that_a_callback_reads_is_made_true_before_the_update(event, start):
+    def loss(trainer, model, inputs):
+        output = model(**inputs)
+        trainer.kept = output.logits if trainer.state.global_step >= start else torch.arange(2.0)
+        return output.loss
+
+    spreads = []
+    for kind in (p.with_loss(loss), p.with_mixin(p.with_loss(loss))):
+        trainer = p.build(kind)
+        note = {event: lambda *_, own=trainer, **__: spreads.append(own.kept.std().item())}
+        trainer.add_callback(type("Reading", (tf.TrainerCallback,), note))
+        trainer.train()
+    assert spreads[5:] == pytest.approx(spreads[:5], rel=1e-4)
+
+
+def test_later_evaluations_make_no_check():
+    trainer = p.build(SortishTrainer)
+    seen = m.count_positions(m.first_linear(trainer.model), in_any_pass=True)
+    for _ in range(3):
+        seen.clear()
+        trainer.evaluate(p.TEXT)
+    assert len(seen) == 12 and sum(seen) < 0.6 * 4120
 
 
 def test_a_term_for_training_alone_that_does_not_split_keeps_the_stock_scaling():
@@ -344,7 +417,7 @@ def test_a_dry_run_never_swallows_running_out_of_memory(call):
         return model(**inputs).loss
 
     with pytest.raises(torch.OutOfMemoryError):
-        p.build(p.with_mixin(p.with_loss(loss)), gradient_accumulation_steps=2).train()
+        p.build(p.with_mixin(p.with_loss(loss)), batching_strategy="sortish").train()
 
 
 def test_rows_that_fit_only_alone_are_not_joined_in_a_dry_run():
@@ -355,32 +428,14 @@ def test_rows_that_fit_only_alone_are_not_joined_in_a_dry_run():
     assert trainer.train().global_step == 1
 
 
-@pytest.mark.parametrize("where", ["forward", "backward"])
-def test_a_batch_that_fits_only_without_its_padding_trains_and_evaluates(where):
+def test_a_batch_that_fits_only_without_its_padding_trains_and_evaluates():
     data = [{"input_ids": ids, "labels": ids} for ids in m.tokens([100, *[5] * 7] * 5)]
     options = {"data": data, "train_sampling_strategy": "sequential"}
-
-    def loss(_, model, inputs):
-        loss = model(**inputs).loss
-        loss.register_hook(partial(fail, seen[-1]))
-        return loss
-
-    def fail(positions, _):
-        if positions > 150:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    stock = p.run(p.build(tf.Trainer if where == "forward" else p.with_loss(z_loss(9)), **options))
-    trainer = p.build(
-        SortishTrainer if where == "forward" else p.with_mixin(p.with_loss(loss)), **options
-    )
-    seen = m.count_positions(
-        trainer.model.model.layers[0].mlp.up_proj, most=150 if where == "forward" else 800
-    )
+    stock, trainer = p.run(p.build(tf.Trainer, **options)), p.build(SortishTrainer, **options)
+    m.count_positions(trainer.model.model.layers[0].mlp.up_proj, most=150)
     p.assert_same(p.run(trainer), stock)
-    if where == "forward":
-        assert trainer.evaluate(data)["eval_loss"] == pytest.approx(
-            stock.trainer.evaluate(data)["eval_loss"], rel=1e-4
-        )
+    expected = stock.trainer.evaluate(data)["eval_loss"]
+    assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected, rel=1e-4)
 
 
 SPANS = [{"input_ids": ids} for ids in p.IDS]
@@ -429,7 +484,7 @@ def test_a_head_that_meets_padding_only_in_a_later_batch_predicts_the_stock_valu
 KEPT = []
 
 
-def test_what_a_loss_keeps_during_an_evaluation_holds_no_placeholder():
+def test_what_a_loss_keeps_during_an_evaluation_is_true():
     def loss(outputs, labels, num_items_in_batch=None):
         KEPT.append(outputs.logits.mean().item())
         return masked_loss(outputs, labels)

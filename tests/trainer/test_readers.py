@@ -40,13 +40,6 @@ def through_numpy(logits, keep):
     return 10 * float((logits.detach().std(-1) * keep).numpy().mean())
 
 
-def in_place(logits, keep):
-    spread = torch.zeros(keep.shape)
-    spread[:, 1:] = logits.data[:, 1:].std(-1)
-    spread *= keep
-    return 10 * spread.mean()
-
-
 def by_a_size(logits, keep):
     return len(logits[(logits[..., 5] > 0) & keep.bool()]) / 50
 
@@ -83,7 +76,6 @@ WEIGHTS = [
     by_a_count,
     through_python,
     through_numpy,
-    in_place,
     by_a_size,
     by_a_mask_that_changes_later,
     through_a_size_from_python,
@@ -109,21 +101,11 @@ def test_a_weight_from_padded_positions_runs_padded_and_a_masked_one_skips(weigh
     assert p.skips(shares(loss=weighted(weight, True), max_steps=3))
 
 
-def test_a_weight_that_starts_between_two_checks_makes_its_step_run_again(caplog):
+def test_a_weight_that_starts_late_gets_true_values_and_then_runs_padded(caplog):
     with caplog.at_level(logging.INFO, "hf_samplers"):
         share = shares(loss=weighted(by_confidence, False, start=5), max_steps=7)
-    assert p.skips(share[:5]) and share[5] > 1 and share[6] == 1
-    assert "At step 6, skip_padding: off. A weight, a target or a metric" in caplog.text
-
-
-@pytest.mark.parametrize("kind", [float, torch.tensor])
-def test_a_term_whose_coefficient_leaves_zero_between_two_checks(kind):
-    def loss(trainer, model, inputs):
-        output, coefficient = model(**inputs), kind(10.0 * (trainer.state.global_step >= 5))
-        return output.loss * (1 + coefficient * output.logits.detach().std())
-
-    share = shares(loss=loss, max_steps=7)
-    assert p.skips(share[:5]) and share[5] > 1
+    assert p.skips(share[:6]) and share[6] == 1
+    assert "At step 6, skip_padding: off. The head, the loss or other code reads" in caplog.text
 
 
 def _on_rank_one():
@@ -133,25 +115,7 @@ def _on_rank_one():
 
 def test_it_is_found_on_one_of_two_ranks():
     for share in on_ranks(2, _on_rank_one):
-        assert p.skips(share[:2]) and share[2] > 1 and share[3] == 1
-
-
-def _gathering():
-    def loss(trainer, model, inputs):
-        output = model(**inputs)
-        own = output.logits[:, 0].detach().std()
-        both = own.new_zeros(2), torch.zeros(2)
-        for target in both:
-            torch.distributed.all_gather_into_tensor(target, own[None])
-        # A new operation, so this rank alone plays its tape.
-        is_late = trainer.state.global_step == 2 and trainer.args.process_index == 1
-        return output.loss * 10 * sum(both).sum() * (own.cosh() if is_late else 1)
-
-    return shares(loss=loss, max_steps=4, **STOCK_SCALING)
-
-
-def test_a_tape_never_repeats_an_exchange_between_ranks():
-    assert all(map(p.skips, on_ranks(2, _gathering)))
+        assert p.skips(share[:2]) and share[3] == 1
 
 
 class Centred(nn.Module):
@@ -186,7 +150,7 @@ class Centred(nn.Module):
     ],
     ids=["itself", "its data", "a view", "new data"],
 )
-def test_what_a_head_keeps_holds_no_placeholder_and_the_tape_leaves_no_trace(is_masked, update):
+def test_what_a_head_keeps_is_true(is_masked, update):
     kinds, model = (tf.Trainer, p.with_mixin(tf.Trainer)), partial(Centred, is_masked, update)
     stock, ours = (p.run(p.build(kind, model, p.CLASSES)) for kind in kinds)
     p.assert_same(ours, stock)
@@ -194,9 +158,8 @@ def test_what_a_head_keeps_holds_no_placeholder_and_the_tape_leaves_no_trace(is_
     assert p.skips(ours.positions / stock.positions) == is_masked
 
 
-@pytest.mark.parametrize("model", [m.llama, m.t5])
 @pytest.mark.parametrize("is_masked", [False, True])
-def test_a_logged_metric_is_the_stock_one(model, is_masked):
+def test_a_logged_metric_is_the_stock_one(is_masked):
     def loss(trainer, model, inputs):
         output = model(**inputs)
         entropy = torch.distributions.Categorical(logits=output.logits.detach()).entropy()
@@ -205,7 +168,7 @@ def test_a_logged_metric_is_the_stock_one(model, is_masked):
         return output.loss
 
     kinds = p.with_loss(loss), p.with_mixin(p.with_loss(loss))
-    stock, ours = (p.run(p.build(kind, model, max_steps=3)) for kind in kinds)
+    stock, ours = (p.run(p.build(kind, max_steps=3)) for kind in kinds)
     found, expected = (
         [log["entropy"] for log in own.trainer.state.log_history[:3]] for own in (ours, stock)
     )
@@ -224,15 +187,6 @@ def test_outputs_that_are_kept_for_the_next_step(is_masked):
     assert p.skips(shares(loss=loss, max_steps=3)) == is_masked
 
 
-def test_a_scratch_tensor_may_hold_padded_positions_that_are_masked_later():
-    def loss(_, model, inputs):
-        output, spread = model(**inputs), torch.zeros(inputs["labels"].shape)
-        spread[:, 1:] = output.logits.detach()[:, 1:].std(-1)
-        return output.loss * 10 * spread[inputs["labels"] >= 0].mean()
-
-    assert p.skips(shares(loss=loss, max_steps=3))
-
-
 def test_nested_and_sparse_tensors_of_real_positions_may_be_kept():
     def loss(trainer, model, inputs):
         output, lengths = model(**inputs), inputs["attention_mask"].sum(1)
@@ -243,7 +197,7 @@ def test_nested_and_sparse_tensors_of_real_positions_may_be_kept():
     assert p.skips(shares(loss=loss, max_steps=3))
 
 
-def test_the_tape_does_not_compute_logits_that_nobody_reads(caplog):
+def test_logits_that_nobody_reads_are_not_computed(caplog):
     def loss(_, model, inputs):
         output = model(**inputs)
         return output.loss * output.logits.clone().ndim
@@ -254,7 +208,7 @@ def test_the_tape_does_not_compute_logits_that_nobody_reads(caplog):
     assert "The head runs on the labelled" in caplog.text and "reads the logits" not in caplog.text
 
 
-def test_a_function_that_is_compiled_as_one_graph_gets_plain_logits():
+def test_a_function_that_is_compiled_as_one_graph_gets_true_logits():
     @torch.compile(fullgraph=True, backend="eager", dynamic=True)
     def confidence(logits, mask):
         return (logits.softmax(-1).amax(-1) * mask).sum() / mask.sum()
@@ -263,7 +217,7 @@ def test_a_function_that_is_compiled_as_one_graph_gets_plain_logits():
         output = model(**inputs)
         return output.loss + confidence(output.logits, inputs["attention_mask"])
 
-    assert shares(loss=loss, max_steps=3)[1:].max() < 0.75
+    assert (shares(loss=loss, max_steps=3) == 1).all()
 
 
 def test_a_loss_that_stays_in_the_graph_is_computed_once():
