@@ -44,7 +44,8 @@ def dry_run(
         stack.enter_context(fork_rng(device=device))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(own_hooks_muted(snapshot.modules) if mutes else ExitStack())
-        stack.enter_context(_CopyOnWrite(snapshot))
+        if snapshot.has_users_code:  # a library's writes to no weight, and watching is slow
+            stack.enter_context(_CopyOnWrite(snapshot))
         yield snapshot
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .trusted import library_of
+from .trusted import is_own, library_of
 
 # Installed code, such as a logger's client with its threads, manages its own objects. Of those we
 # look only into torch modules, and into the roots that we are given.
@@ -54,6 +54,7 @@ class Snapshot:
         self.large: list[Tensor] = []
         self._restores: list[Callable[[], Any]] = []
         self.modules: list[nn.Module] = []
+        self.has_users_code = False
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
         self._roots = {id(root) for root in roots}
@@ -131,6 +132,7 @@ class Snapshot:
 
     def _save_attributes(self, owner: Any, depth: int) -> None:
         attributes, is_users = vars(owner), _is_users(owner)
+        self.has_users_code |= is_own(owner)
         saved = {name: value for name, value in attributes.items() if name not in _LEFT_ALONE}
 
         def restore() -> None:
@@ -164,6 +166,7 @@ class Snapshot:
         elif isinstance(function, MethodType):
             self._visit(function.__self__, depth)
         elif _is_users_module(function.__module__ or ""):
+            self.has_users_code = True
             for cell in function.__closure__ or ():
                 with suppress(ValueError):  # the variable has no value yet
                     read = partial(getattr, cell, "cell_contents")

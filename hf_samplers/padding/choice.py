@@ -187,4 +187,5 @@ class LayoutChooser:
 
 def _saving(call: Call, layout: Layout) -> int:
     """In tokens of a forward pass. The backward pass costs two more."""
-    return (call.mask.size - sum(layout.passes)) * (3 if torch.is_grad_enabled() else 1)
+    saved = max(0, call.mask.size - (1 + costs.OVERHEAD) * sum(layout.passes))
+    return int(saved) * (3 if torch.is_grad_enabled() else 1)
