@@ -72,6 +72,11 @@ def in_custom_function(node: Any) -> bool:
     return is_forward or isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
+def is_tracing() -> bool:
+    """Whether the compiler is at work, also in code that it runs and doesn't trace."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def keeps_graph() -> bool:
     """Whether the running backward pass may be followed by another."""
     return _C._autograd._get_current_graph_task_keep_graph()

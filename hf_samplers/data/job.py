@@ -25,17 +25,23 @@ def under_accelerate() -> bool:
     return bool(state) and not is_stale
 
 
-def processes_per_replica(parallelism: Any) -> int:
-    """How many neighbouring processes share each batch under Accelerate's `ParallelismConfig`."""
+def processes_per_replica(parallelism: Any, deepspeed: Any = None) -> int:
+    """How many neighbouring processes share each batch, by Accelerate's config and its plugin."""
+    config = getattr(deepspeed, "deepspeed_config", {})
+    if (size := config.get("tensor_parallel", {}).get("autotp_size", 0)) > 1:
+        return int(size)
     return int(parallelism.tp_size * parallelism.cp_size) if parallelism else 1
 
 
 def data_parallel_size() -> int:
     """How many ranks take different batches."""
     if under_accelerate():
-        parallelism = _accelerate_state("AcceleratorState").get("parallelism_config")
+        state = _accelerate_state("AcceleratorState")
+        plugins = state.get("deepspeed_plugins")
+        if isinstance(plugins, dict):
+            plugins = next((one for one in plugins.values() if one.selected), None)
         processes: int = _accelerate_state("PartialState")["num_processes"]
-        return processes // processes_per_replica(parallelism)
+        return processes // processes_per_replica(state.get("parallelism_config"), plugins)
     # Before the process group exists, only the launcher's environment tells.
     return dist.get_world_size() if in_process_group() else int(os.environ.get("WORLD_SIZE", 1))
 

@@ -38,7 +38,8 @@ class World:
 
     @classmethod
     def of(cls, accelerator: Accelerator) -> "World":
-        return cls(accelerator, processes_per_replica(accelerator.parallelism_config))
+        setup = accelerator.parallelism_config, accelerator.state.deepspeed_plugin
+        return cls(accelerator, processes_per_replica(*setup))
 
     @property
     def size(self) -> int:

@@ -117,7 +117,7 @@ class PackedMask:
 
 
 def _look_up(mask: Tensor, row: Tensor, first: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    values = mask[row.clamp(max=len(mask) - 1), 0, query, key]
+    values = mask.to(row.device)[row.clamp(max=len(mask) - 1), 0, query, key]
     return values == 0 if values.is_floating_point() else values
 
 
@@ -201,10 +201,10 @@ def _flash_attention(
     module: nn.Module, states: tuple[Tensor, ...], batch: PackedBatch, options: dict[str, Any]
 ) -> Tensor:
     """The flash attention that the model was loaded with, which takes the segments' offsets."""
-    metadata = batch.metadata
+    metadata, device = batch.metadata, states[0].device  # which a device_map varies by layer
     options = options | {
-        "cu_seq_lens_q": metadata.cu_seq_q,
-        "cu_seq_lens_k": metadata.cu_seq_k,
+        "cu_seq_lens_q": metadata.cu_seq_q.to(device),
+        "cu_seq_lens_k": metadata.cu_seq_k.to(device),
         "max_length_q": metadata.max_q,
         "max_length_k": metadata.max_k,
     }

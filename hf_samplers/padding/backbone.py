@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from ..base.ranks import Ranks, in_process_group
+from ..base.ranks import in_process_group
 from ..base.rng import GlobalGenerators
 from ..base.trusted import has_gradient_hook
 from . import introspection
 from .attention import attention_name
 from .calls import SOURCE, Call, Outer, read_call
 from .choice import LayoutChooser, Request
+from .introspection import Sharding
 from .layouts import Backbone, Forward, Layout, Packing
 from .lazy import LazyPadded, plain, with_stand_ins
 from .missing import BACKBONE
@@ -30,20 +31,21 @@ from .unpacking import Select, States, Unpacker
 _SUMMARIES = {
     "flat": "The real tokens run as one packed sequence",
     "groups": "Rows of like length run in groups",
+    "rows": "The feed-forward blocks and projections run on the real tokens",
 }
 
 
 class BackboneRunner:
-    """`ranks` must run the backbone equally often: all if it is sharded, and else only this one."""
-
-    def __init__(self, module: PreTrainedModel, name: str, state: SkipState, ranks: Ranks) -> None:
+    def __init__(
+        self, module: PreTrainedModel, name: str, state: SkipState, sharding: Sharding
+    ) -> None:
         self.name = name
         self.is_causal = introspection.is_causal(module)
         self._backbone = Backbone(module)
-        self.chooser = LayoutChooser(self._backbone, name, state, ranks)
+        self.chooser = LayoutChooser(self._backbone, name, state, sharding)
         self._module = module
         self._state = state
-        self._ranks = ranks
+        self.sharding = sharding
 
     def run(
         self, forward: Forward, arguments: dict[str, Any], outer: Outer, select: Select | None
@@ -52,7 +54,7 @@ class BackboneRunner:
         request, arguments = None, self._with_plain_tensors(arguments)
         try:
             request = self._read(forward, arguments, outer, select)
-            on_all_ranks(self._ranks, partial(self._check_nobody_looks_inside, arguments))
+            on_all_ranks(self.sharding.ranks, partial(self._check_nobody_looks_inside, arguments))
             return self._skip(request, arguments, outer, select)
         except Unsupported as error:
             reason, detail = error.reason, error.detail
@@ -62,19 +64,21 @@ class BackboneRunner:
         output = forward(**arguments)
         return rebuilt(output, {LAST: select(States.whole(output[LAST]))}) if select else output
 
-    def is_observed(self, is_selected: bool) -> bool:
+    def is_observed(self, is_selected: bool, fact: str = "observed") -> bool:
         """Whether this pass runs padded, so that learning what its reader needs costs nothing."""
         state = self._state
-        is_known = state.is_tested and is_selected and self._ranks.size == 1
-        is_new = not state.reader(self.name, self._module).known("observed")
-        return self._ranks.any(state.observes and is_new and not is_known)
+        is_known = state.is_tested and is_selected and not self.sharding.is_on
+        is_new = not state.reader(self.name, self._module).known(fact)
+        return self.sharding.ranks.any(state.observes and is_new and not is_known)
 
     def need(self) -> tuple[int, Reason]:
         """The level up to which the reader gets true values at once, and why."""
         state = self._state
         need = state.reader(self.name, self._module).known("needs")
-        need, is_untested = self._ranks.maximum(need, not (state.is_tested or state.is_own_loop))
-        if is_untested and self._ranks.size > 1:
+        need, is_untested = self.sharding.ranks.maximum(
+            need, not (state.is_tested or state.is_own_loop)
+        )
+        if is_untested and self.sharding.is_on:
             return BACKBONE, Reason.UNTESTED_READER
         return need, Reason.READS_PADDING
 
@@ -93,8 +97,8 @@ class BackboneRunner:
     def _read(
         self, forward: Forward, arguments: dict[str, Any], outer: Outer, select: Select | None
     ) -> Request:
-        call = on_all_ranks(self._ranks, partial(self._read_call, arguments, outer, select))
-        gaps, is_scored = self._ranks.maximum(call.gaps.max(), bool(call.scored.any()))
+        call = on_all_ranks(self.sharding.ranks, partial(self._read_call, arguments, outer, select))
+        gaps, is_scored = self.sharding.ranks.maximum(call.gaps.max(), bool(call.scored.any()))
         features = ["", "left padding", "holes"][gaps] + (" scored" if is_scored else "")
         flags = {name: on for name, on in call.options.items() if name.startswith("output_")}
         flags["autocast"] = torch.is_autocast_enabled(call.device.type)
@@ -143,7 +147,7 @@ class BackboneRunner:
     ) -> Any:
         state, call = self._state, request.call
         for packing, layout in self.chooser.candidates(request):
-            skips = self._ranks.any(bool(layout.token_map.skipped.any()))
+            skips = self.sharding.ranks.any(bool(layout.token_map.skipped.any()))
             if skips and (need := self.need())[0] == BACKBONE:
                 raise Unsupported(need[1])
             is_observed = skips and self.is_observed(select is not None)
@@ -168,7 +172,7 @@ class BackboneRunner:
         self, request: Request, token_map: TokenMap, outer: Outer, select: Select | None
     ) -> Unpacker:
         state, call = self._state, request.call
-        can_repeat = self._ranks.size == 1 and token_map.skipped.any()
+        can_repeat = not self.sharding.is_on and token_map.skipped.any()
         is_known = state.is_tested and select is not None
         return Unpacker(
             self._backbone,
@@ -198,7 +202,7 @@ class BackboneRunner:
         is_twice = unpack.has_gradient and (in_process_group() or has_gradient_hook(self._module))
         with self._backbone.not_reentrant() if is_twice else nullcontext():
             output = layout.run(request.forward, partial(unpack.unpack, select))
-        is_random = self._ranks.any(_has_drawn(unpack.generators))
+        is_random = self.sharding.ranks.any(_has_drawn(unpack.generators))
         if is_random:
             state.has_drawn |= not torch.is_grad_enabled()
             unpack.tolerance = inf
@@ -233,7 +237,8 @@ class BackboneRunner:
 
     def _note_layout(self, packing: Packing, is_random: bool) -> None:
         self._state.layouts[self.name] = packing.layout
-        line = f"{packing.layout}. {_SUMMARIES[packing.layout]}, checked against padded rows."
+        summary = _SUMMARIES["rows" if packing.keeps_rows else packing.layout]
+        line = f"{packing.layout}. {summary}, checked against padded rows."
         if is_random:
             line += " Dropout or noise draws other values than when padded, as with another seed."
         if packing.layout == "groups" and "flat" in self.chooser.refusals:

@@ -176,6 +176,7 @@ def sdpa(is_causal: bool, scale: float | None, dropout: float, *bucket: Any) -> 
 
 
 # A compiler sees one operation, so its graph doesn't depend on the number or shapes of the buckets.
+_ON_THE_HOST = (torch.Tag.cudagraph_unsafe,)  # they plan there, which a CUDA graph wouldn't repeat
 
 
 @lru_cache(maxsize=2)
@@ -198,7 +199,7 @@ def _sdpa_in_buckets(
     return functional.pad(output, (0, 0, 0, 0, 0, len(query) - len(output)))
 
 
-@torch.library.custom_op("hf_samplers::attention", mutates_args=())
+@torch.library.custom_op("hf_samplers::attention", mutates_args=(), tags=_ON_THE_HOST)
 def compiled_attention(
     query: Tensor,
     key: Tensor,
@@ -214,7 +215,7 @@ def compiled_attention(
     return _sdpa_in_buckets((query, key, value), segments, seed, (left, right, scale, dropout))
 
 
-@torch.library.custom_op("hf_samplers::attention_backward", mutates_args=())
+@torch.library.custom_op("hf_samplers::attention_backward", mutates_args=(), tags=_ON_THE_HOST)
 def _backward_op(
     gradient: Tensor,
     saved: list[Tensor],

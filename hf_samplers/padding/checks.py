@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..base.dry_run import NoRandomness, dry_run, in_eval_mode, perturbed_weights
-from ..base.ranks import Ranks
 from ..base.snapshot import is_whole
 from .calls import MASK, Call, row_ends
 from .host import upload
-from .introspection import has_capacity, has_experts
+from .introspection import Sharding, has_capacity, has_experts
 from .kernels import Card
 from .layouts import Forward, Layout
 from .outputs import tensors_of
@@ -50,12 +49,12 @@ def check_within(error: float, tolerance: float) -> None:
 
 
 class BackboneCheck:
-    """Each method raises `Unsupported` when it fails, on all `ranks` alike."""
+    """Each method raises `Unsupported` when it fails, on all sharded ranks alike."""
 
-    def __init__(self, module: nn.Module, forward: Forward, ranks: Ranks) -> None:
+    def __init__(self, module: nn.Module, forward: Forward, sharding: Sharding) -> None:
         self._module = module
         self._forward = forward
-        self._ranks = ranks
+        self._sharding, self._ranks = sharding, sharding.ranks
         self._mode = NoRandomness()
 
     @staticmethod
@@ -113,6 +112,7 @@ class BackboneCheck:
         def attempt() -> list[Tensor]:
             with self._mode:
                 output = run()
+            self._sharding.release(self._module)
             if name := self._snapshot.changed_buffer():
                 raise Unsupported(Reason.KEEPS_STATE, name)
             if list(self._module.modules()) != self._modules:

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from ..base.ranks import Ranks
 from . import costs, introspection
 from .calls import Call
 from .checks import BackboneCheck
+from .introspection import Sharding
 from .kernels import Card
 from .layouts import Backbone, Flat, Forward, Groups, Layout, Packing
 from .patches import uncompiled
 from .reasons import Reason, Unsupported
+from .rows import Rows
 from .state import SkipState
 
 _ABOUT_THE_MODEL = (Reason.DEPENDS_ON_BATCH, Reason.KEEPS_STATE)
@@ -31,9 +32,9 @@ class Request:
 
 
 class LayoutChooser:
-    """Its decisions follow from the call and the history alone, and are alike on all `ranks`."""
+    """Its decisions follow from the call and the history alone, and are alike on sharded ranks."""
 
-    def __init__(self, backbone: Backbone, name: str, state: SkipState, ranks: Ranks) -> None:
+    def __init__(self, backbone: Backbone, name: str, state: SkipState, sharding: Sharding) -> None:
         module: Any = backbone.module
         self.weights_per_layer = introspection.weights_per_layer(module)
         self.refusals: dict[str, Unsupported] = {}  # why the latest call passed over a layout
@@ -41,7 +42,7 @@ class LayoutChooser:
         self._name = name
         self._backbone = backbone
         self._state = state
-        self._ranks = ranks
+        self._sharding = sharding
 
     def floor(self, device: torch.device) -> float:
         if self._state.options.is_forced or not Card.of(device).is_accelerator:
@@ -57,10 +58,15 @@ class LayoutChooser:
         call, asked = request.call, self._state.options.layout
         self.refusals = {}
         # A wider batch may change the backbone, as under dynamic RoPE, also if it runs padded.
-        self._state.history.record(f"{self._name}: widest", *self._ranks.maximum(call.width))
+        self._state.history.record(
+            f"{self._name}: widest", *self._sharding.ranks.maximum(call.width)
+        )
         for name in ("flat", "groups") if asked == "auto" else (asked,):
             for counts_tokens in (False, True) if request.gaps else (False,):
-                packing = Packing(name, counts_tokens)
+                # Each group would gather a sharded layer anew, and hold its whole gradient.
+                packing = Packing(
+                    name, counts_tokens, False, name != "flat" and self._sharding.is_on
+                )
                 if name == "flat" and not self._note_refusal(request, packing):
                     yield from self._with_sharing(request, packing)
                 if self._note_refusal(request, packing):
@@ -74,12 +80,12 @@ class LayoutChooser:
 
     def _with_sharing(self, request: Request, plain: Packing) -> Iterator[tuple[Packing, Layout]]:
         call, packing = request.call, replace(plain, shares_prefixes=True)
-        if not self._ranks.any(bool(call.on_host)):
+        if not self._sharding.ranks.any(bool(call.on_host)):
             return
         layout = Flat(self._backbone, call, packing)
         size = getattr(self._module.config, "hidden_size", 1)
         pays = costs.sharing_pays(layout.segments, layout.shared, size, self.weights_per_layer)
-        if not self._ranks.any(pays) or not self._is_worthwhile(layout, call):
+        if not self._sharding.ranks.any(pays) or not self._is_worthwhile(layout, call):
             return
         if not self._note_refusal(request, packing):
             yield packing, layout
@@ -93,26 +99,23 @@ class LayoutChooser:
     def _lay_out(self, packing: Packing, call: Call) -> Layout:
         if packing.layout == "flat":
             return Flat(self._backbone, call, packing)
+        if packing.keeps_rows:
+            return Rows(self._backbone, call, packing)
         cost = self._state.options.group_cost
         if cost is None:
             cost = 2048 if Card.of(call.device).is_accelerator else 64
-        groups = Groups(self._backbone, call, packing, cost)
-        most, fewest_rows = self._ranks.maximum(len(groups.passes), -call.rows)
-        count = min(most, -fewest_rows)
-        if count == len(groups.passes):
-            return groups
-        return Groups(self._backbone, call, packing, cost, count)
+        return Groups(self._backbone, call, packing, cost)
 
     def _is_worthwhile(self, layout: Layout, call: Call) -> bool:
         is_faster = costs.is_faster(layout.passes, call.mask.size, self.floor(call.device))
-        return self._ranks.any(is_faster or self._state.checks_any_batch)
+        return self._sharding.ranks.any(is_faster or self._state.checks_any_batch)
 
     # Checks
 
     def _key(self, packing: Packing, gaps: str) -> str:
         feature = "sharing" if packing.shares_prefixes else packing.layout
         variant = f", {gaps}, {'tokens' if packing.counts_tokens else 'columns'}" if gaps else ""
-        return f"{self._name}: {feature}{variant}"
+        return f"{self._name}: {feature}{' on rows' * packing.keeps_rows}{variant}"
 
     def _note_refusal(self, request: Request, packing: Packing) -> bool:
         """Returns whether there is one. What fails with padding on the right fails for all rows."""
@@ -142,16 +145,16 @@ class LayoutChooser:
             f"{kind}; widths": [call.width, call.source_width, widest],
             f"{kind}; tokens": [layout.token_map.tokens],
         }
-        if self._ranks.any(bool(state.unpaid) and call.mask.tobytes() in state.unpaid):
+        if self._sharding.ranks.any(bool(state.unpaid) and call.mask.tobytes() in state.unpaid):
             raise Unsupported(Reason.NOT_WORTH_IT)
         due = [history.is_due(key, *numbers) for key, numbers in covers.items()]
         is_new = f"{kind}; period" not in history.passed
-        is_first, is_regular, is_wider, is_larger = self._ranks.maximum(is_new, *due)
+        is_first, is_regular, is_wider, is_larger = self._sharding.ranks.maximum(is_new, *due)
         if not (is_regular or is_wider or is_larger):
             return True
         # Two rows alone might share nothing, and groups must be as many as in training.
         whole = layout if is_larger or packing != Packing("flat", packing.counts_tokens) else None
-        check = BackboneCheck(self._module, uncompiled(request.forward), self._ranks)
+        check = BackboneCheck(self._module, uncompiled(request.forward), self._sharding)
         self._pay(check.cost(call, whole, is_first, is_regular), call, layout, bool(is_regular))
         try:
             tolerance = check.run(
@@ -174,7 +177,7 @@ class LayoutChooser:
         is_free = is_regular and is_brief and (is_training or state.is_own_loop)
         cost = 0 if is_free or state.options.is_forced or state.checks_any_batch else tokens
         ahead = _saving(call, layout) * (state.horizon if is_regular else 1)
-        if not self._ranks.any(not cost or cost <= state.history.credit + ahead):
+        if not self._sharding.ranks.any(not cost or cost <= state.history.credit + ahead):
             if self._module.training and not torch.is_grad_enabled():
                 state.unpaid.add(call.mask.tobytes())
                 state.has_drawn = True

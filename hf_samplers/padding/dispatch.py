@@ -12,7 +12,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..base.overrides import overriding
-from ..base.ranks import Ranks
 from ..base.trusted import has_own_hook, own_code_in
 from . import introspection
 from .attention import recompute
@@ -23,6 +22,8 @@ from .layouts import Forward
 from .outputs import CACHES
 from .patches import Handler, Patch, by_name
 from .state import SkipOptions, SkipState
+
+_GENERATING = ("generate", "generate_batch")
 
 
 @dataclass(frozen=True)
@@ -43,36 +44,37 @@ class Dispatcher:
         self.before_call: Callable[[], None] = lambda: None  # before each outermost one
         self.backbones: dict[nn.Module, BackboneRunner] = {}
         self.heads: dict[nn.Module, HeadRunner] = {}
-        self._ranks: dict[nn.Module, Ranks] = {}  # of each module that is patched
+        self._patched: dict[nn.Module, None] = {}
         self._scope = _Scope()
         self._patches: list[Patch] = []
-        for model in models:
-            ranks = Ranks.world() if introspection.is_sharded(model) else Ranks()
-            self._add(introspection.unwrapped(model), ranks)
+        self.shardings = list(map(introspection.Sharding, models))
+        for model, sharding in zip(models, self.shardings, strict=True):
+            self._add(introspection.unwrapped(model), sharding)
         self._models = models
         self._outers = {
             module: (introspection.is_seq2seq(module), module.can_generate())
-            for module in self._ranks
+            for module in self._patched
             if isinstance(module, PreTrainedModel) and module not in self.backbones
         }
 
-    def _add(self, model: nn.Module, ranks: Ranks) -> None:
+    def _add(self, model: nn.Module, sharding: introspection.Sharding) -> None:
         for module in introspection.backbones_of(model):
             name = f"backbone {len(self.backbones)}"
-            self.backbones.setdefault(module, BackboneRunner(module, name, self.state, ranks))
+            self.backbones.setdefault(module, BackboneRunner(module, name, self.state, sharding))
         for module in (model, *introspection.pretrained_models(model)):
             backbones = introspection.backbones_of(module)
             if backbones:
-                self._ranks[module] = ranks
+                self._patched[module] = None
             if isinstance(module, PreTrainedModel) and has_language_head(module):
                 runner = self.backbones[backbones[0]]
-                self.heads[module] = HeadRunner(module, runner, self.state, ranks, self._selecting)
+                self.heads[module] = HeadRunner(module, runner, self.state, self._selecting)
 
     def attach(self, owner: object) -> None:
-        for module in self._ranks:
+        for module in self._patched:
             handlers: dict[str, Handler] = {"forward": partial(self._call, module)}
-            if hasattr(type(module), "generate"):
-                handlers["generate"] = self._generate
+            # In continuous batching each rank decodes at its own pace, so ranks can't agree there.
+            generators = (name for name in _GENERATING if hasattr(type(module), name))
+            handlers |= dict.fromkeys(generators, self._generate)
             self._patches.append(Patch(module, owner, handlers))
         for backbone in self.backbones:
             for module, method in _recomputed_parts(backbone):

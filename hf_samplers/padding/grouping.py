@@ -19,24 +19,4 @@ def cheapest_cut(costs: np.ndarray, fixed: float) -> list[slice]:
     chosen = [len(edges) - 1]
     while chosen[-1]:
         chosen.append(start[chosen[-1]])
-    return _slices(edges[chosen[::-1]].tolist())
-
-
-def cut_into(costs: np.ndarray, count: int) -> list[slice]:
-    """The cheapest cut into exactly `count` groups, which must not exceed the rows."""
-    edges = np.arange(len(costs) + 1)
-    sizes = edges[None, :] - edges[:-1, None]
-    spans = np.where(sizes > 0, sizes * costs[:, None], np.inf)
-    best, starts = spans[0], []
-    for _ in range(count - 1):
-        totals = best[:-1, None] + spans
-        starts.append(totals.argmin(axis=0))
-        best = totals.min(axis=0)
-    chosen = [len(costs)]
-    for start in reversed(starts):
-        chosen.append(int(start[chosen[-1]]))
-    return _slices([0, *chosen[::-1]])
-
-
-def _slices(edges: list[int]) -> list[slice]:
-    return [slice(start, end) for start, end in pairwise(edges)]
+    return [slice(start, end) for start, end in pairwise(edges[chosen[::-1]].tolist())]

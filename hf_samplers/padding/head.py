@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,6 @@ from transformers import PreTrainedModel
 
 from ..base.dry_run import NoRandomness, dry_run
 from ..base.overrides import overriding
-from ..base.ranks import Ranks
 from ..base.trusted import has_own_hook, own_code_in
 from ..batch import IGNORED
 from . import costs, introspection
@@ -51,14 +52,13 @@ class HeadRunner:
         module: PreTrainedModel,
         backbone: BackboneRunner,
         state: SkipState,
-        ranks: Ranks,
         selecting: Selecting,
     ) -> None:
         self.name = f"{backbone.name}: head"
         self._module = module
         self._backbone = backbone
         self._state = state
-        self._ranks = ranks
+        self._sharding = backbone.sharding
         self._selecting = selecting
         self._inner_models = introspection.pretrained_models(module)[1:]
         self._innermost = introspection.backbones_of(module)
@@ -77,7 +77,7 @@ class HeadRunner:
     def run(self, forward: Forward, arguments: dict[str, Any]) -> Any:
         """The model's output, or None to run its head padded."""
         try:
-            selection = on_all_ranks(self._ranks, partial(self._select, arguments))
+            selection = on_all_ranks(self._sharding.ranks, partial(self._select, arguments))
         except Unsupported as error:
             self._needs_rows = error.reason in (Reason.UNKNOWN_INPUT, Reason.OWN_HEAD)
             if error.reason is Reason.OWN_HEAD:
@@ -88,14 +88,18 @@ class HeadRunner:
             return None
         key = f"{self._key(selection.shifts)}; {given_names(arguments)}"
         run = partial(self._run_selected, forward, arguments, selection)
-        if not self._ranks.any(self._state.history.is_due(key, self._state.period)):
+        if not self._sharding.ranks.any(self._state.history.is_due(key, self._state.period)):
             return run()
         try:
-            output = on_all_ranks(self._ranks, run)
+            output = on_all_ranks(self._sharding.ranks, run)
             check = partial(self._check, uncompiled(forward), arguments, selection)
-            on_all_ranks(self._ranks, check)
+            on_all_ranks(self._sharding.ranks, check)
         except Unsupported as error:
             return self._fall_back(forward, arguments, selection, error)
+        if self._sharding.is_on:  # ZeRO-3 frees a layer after the backward pass of its last call
+            head = HeadCall(self._module, forward, arguments, selection)
+            output = head.on(selection.take(selection.states), selection.labels_at())
+            output = self._padded_again(forward, arguments, selection, output)
         self._state.history.record(key, self._state.period)
         self._state.notes.add("The head runs on the labelled positions.", key="labels")
         return output
@@ -134,7 +138,7 @@ class HeadRunner:
 
     def _suits_its_reader(self, selection: Selection) -> bool:
         """Adds the positions that the reader needs. Returns whether to select at all."""
-        state, is_sharded = self._state, self._ranks.size > 1
+        state, is_sharded = self._state, self._sharding.is_on
         need = self._backbone.need()[0]
         is_read = self._reader().known("reads logits")
         if need == HEAD or (is_sharded and state.is_own_loop):
@@ -145,9 +149,9 @@ class HeadRunner:
         is_copied = is_read and selection.chosen.mean() > _MOST_COPIED
         # A fused head is a custom function, which must not be given positions that were skipped.
         pays = self._is_worthwhile(selection) or not selection.real.all()
-        if need == BACKBONE or not self._ranks.any(pays and not is_copied):
+        if need == BACKBONE or not self._sharding.ranks.any(pays and not is_copied):
             return False
-        if is_sharded and self._backbone.is_observed(is_selected=True):
+        if self._backbone.is_observed(is_selected=True, fact="head observed"):
             selection.expected, selection.chosen = selection.chosen, np.ones_like(selection.chosen)
         return True
 
@@ -165,12 +169,19 @@ class HeadRunner:
         self, forward: Forward, arguments: dict[str, Any], selection: Selection
     ) -> Any:
         output = self._selecting(forward, arguments | selection.labels_at(), selection)
+        return self._padded_again(forward, arguments, selection, output)
+
+    def _padded_again(
+        self, forward: Forward, arguments: dict[str, Any], selection: Selection, output: Any
+    ) -> Any:
         if selection.expected is not None:
-            self._reader().note("observed")
-        reading = self._reader().note_need, self._ranks.size > 1, self._state.is_tested
+            self._reader().note("head observed")
+        reading = self._reader().note_need, self._sharding.is_on, self._state.is_tested
         eager = uncompiled(forward)
         head = HeadCall(self._module, eager, arguments, selection, *reading, eager is not forward)
-        return head.padded_again(output)
+        is_random = self._module.training and introspection.has_dropout(self._module)
+        tolerance = inf if is_random else max(4 * self._state.tolerance, 1e-3)
+        return replace(head, tolerance=tolerance).padded_again(output)
 
     def _fall_back(
         self, forward: Forward, arguments: dict[str, Any], selection: Selection, error: Unsupported
@@ -202,7 +213,7 @@ class HeadRunner:
             stack.enter_context(overriding(self._state, in_dry_run=True))
             stack.enter_context(torch.no_grad())
             mode = stack.enter_context(NoRandomness())
-            head = HeadCall(self._module, forward, arguments, selection)
+            head = HeadCall(self._module, forward, arguments, selection, is_sharded=True)
             taken = selection.take(States.whole(states))
             stock, ours = head.on(states, given), head.on(taken, selection.labels_at())
             stock, ours = _tensors(stock, chosen), _tensors(head.padded_again(ours), chosen)

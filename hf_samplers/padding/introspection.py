@@ -1,6 +1,7 @@
 """Find the parts of a model that matter here. The checks judge what is found."""
 
 import inspect
+import sys
 from collections.abc import Container
 
 import torch.distributed as dist
@@ -8,9 +9,12 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..base.trusted import hooks_on, is_own, library_of, own_code_in
+from ..base.ranks import Ranks
+from ..base.snapshot import is_whole
+from ..base.trusted import has_own_hook, hooks_on, is_own, library_of, own_code_in
 from .reasons import Reason, Unsupported
 
+_MARKS = ("ds_id", "_fsdp_flattened", "_is_flat_param")  # on sharded weights
 _WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed.fsdp.fully", "deepspeed")
 
 
@@ -57,6 +61,11 @@ def modules_around(model: nn.Module, backbones: Container[nn.Module]) -> list[nn
     return [model, *(module for child in children for module in modules_around(child, backbones))]
 
 
+def has_dropout(task_model: nn.Module) -> bool:
+    """In its head."""
+    return any(isinstance(one, nn.Dropout) and one.p for one in head_modules(task_model))
+
+
 def has_config(module: nn.Module) -> bool:
     """Such a module may read the attention's name from it."""
     return isinstance(vars(module).get("config"), PreTrainedConfig)
@@ -77,12 +86,20 @@ def has_capacity(backbone: nn.Module) -> bool:
 
 def weights_per_layer(backbone: PreTrainedModel) -> float:
     """About the multiply-adds that one token costs in one layer."""
-    counts = [
-        getattr(weight, "ds_numel", weight.numel())
-        for module in backbone.modules()
-        if not isinstance(module, nn.Embedding)
-        for weight in module.parameters(recurse=False)
-    ]
+    counts = []
+    for module in backbone.modules():
+        own, weights = vars(module), list(module.parameters(recurse=False))
+        # Quantised and sharded weights don't have their layer's size.
+        if "weight" in own or "weight" in own["_parameters"]:
+            counts.append(
+                own.get("in_features", own.get("nx", 0)) * own.get("out_features", own.get("nf", 0))
+            )
+        else:
+            counts += [
+                getattr(w, "ds_numel", w.numel())
+                for w in weights
+                if not hasattr(w, "_is_flat_param")
+            ]
     return max(1, sum(counts)) / (getattr(backbone.config, "num_hidden_layers", None) or 1)
 
 
@@ -120,15 +137,39 @@ def is_sharded(model: nn.Module) -> bool:
 
     kinds = FSDPModule | FullyShardedDataParallel | nn.SyncBatchNorm
     return any(isinstance(module, kinds) for module in model.modules()) or any(
-        isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters()
+        isinstance(weight, DTensor) or any(hasattr(weight, mark) for mark in _MARKS)
+        for weight in model.parameters()
     )
+
+
+class Sharding:
+    """A sharded model's `ranks` must run it equally often, and none can run it again alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.look()
+
+    def look(self) -> None:
+        self.is_on = is_sharded(self._model)
+        self.ranks = Ranks.world() if self.is_on else Ranks()
+
+    def release(self, backbone: nn.Module) -> None:
+        """After an extra pass of the backbone, free what FSDP2 has kept gathered for the rest."""
+        if not self.is_on:
+            return
+        for head in filter(_is_fsdp2, modules_around(self._model, [backbone])):
+            # Accelerate puts the head in a group with the last norm, which waits for both to run.
+            if isinstance(head, nn.Linear) and is_whole(head.weight) and not has_own_hook([head]):
+                head(head.weight.new_zeros(1, head.in_features))
+        for part in backbone.children():
+            reshard(part)
+
+
+def _is_fsdp2(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
 def reshard(model: nn.Module) -> None:
     """FSDP2 keeps weights gathered until a backward pass, and an optimizer would take those."""
-    if is_sharded(model):
-        from torch.distributed.fsdp import FSDPModule
-
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+    for module in filter(_is_fsdp2, model.modules()):
+        module.reshard()  # type: ignore[operator]

@@ -1,10 +1,11 @@
-"""The two ways to run a backbone's call with less padding: `Flat` and `Groups`."""
+"""Ways to run a backbone's call with less padding: `Flat` and `Groups`. `Rows` is the third."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from math import inf
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,13 +15,13 @@ from torch.utils._pytree import tree_map_only
 from ..base.overrides import overriding
 from .attention import PackedBatch, PackedMask
 from .calls import MASK, Call, row_ends
-from .grouping import cheapest_cut, cut_into
+from .grouping import cheapest_cut
 from .host import upload
 from .introspection import has_config, takes
 from .kernels import Card
 from .outputs import LAST, POOLED, Unpack, rebuilt, unpacked
 from .reasons import Reason, Unsupported
-from .token_map import NO_TOKEN, TokenMap, map_tokens
+from .token_map import NO_TOKEN, Segments, TokenMap, map_tokens
 
 Forward = Callable[..., Any]
 _NOISE = "neftune_noise_alpha"
@@ -34,6 +35,7 @@ class Packing:
     # Some models number a row's real tokens, and most number its columns. A check finds out.
     counts_tokens: bool = False
     shares_prefixes: bool = False
+    keeps_rows: bool = False  # in one pass, where groups would need several
 
 
 class Backbone:
@@ -48,6 +50,9 @@ class Backbone:
         self.has_convolution = any(
             isinstance(one, nn.Conv1d) and one.kernel_size != (1,) for one in module.modules()
         )
+        # From this position on, Llama 4 scales its queries, by too little for a check in bfloat16.
+        scaling = (one for one in module.modules() if vars(one).get("attn_temperature_tuning"))
+        self.longest_sequence = min((vars(one)["floor_scale"] for one in scaling), default=inf)
         # NEFTune may be put on an embedding later, and under PEFT on a wrapper around one.
         self._noisy = [
             one for one in module.modules() if isinstance(one, nn.Embedding) or _NOISE in vars(one)
@@ -73,21 +78,62 @@ class Backbone:
             yield
 
     @contextmanager
-    def not_reentrant(self) -> Iterator[None]:
-        """Reentrant checkpoints give a weight a gradient for each pass, which DDP refuses."""
+    def _checkpoints(self, change: Callable[[partial], Any]) -> Iterator[None]:
+        """Changes the functions through which Transformers and FSDP checkpoint a layer."""
         with ExitStack() as stack:
             for module in self.module.modules():
                 for name, function in list(vars(module).items()):
-                    if type(function) is partial and function.keywords.get("use_reentrant"):
-                        changed = {name: partial(function, use_reentrant=False)}
-                        stack.enter_context(overriding(module, **changed))
+                    if type(function) is partial and "checkpoint" in name:
+                        stack.enter_context(overriding(module, **{name: change(function)}))
             yield
+
+    def not_reentrant(self) -> AbstractContextManager:
+        """Reentrant checkpoints give a weight a gradient for each pass, which DDP refuses."""
+        return self._checkpoints(
+            lambda one: (
+                partial(one, use_reentrant=False) if one.keywords.get("use_reentrant") else one
+            )
+        )
+
+    @contextmanager
+    def recomputing(self, context: Callable[[], AbstractContextManager]) -> Iterator[None]:
+        """Enters `context` now, and again wherever a checkpoint runs a layer a second time."""
+        is_open = True
+
+        def within(layer: Forward, *args: Any, **kwargs: Any) -> Any:
+            with nullcontext() if is_open else context():
+                return layer(*args, **kwargs)
+
+        def checkpoint(inner: Forward, layer: Forward, *args: Any, **kwargs: Any) -> Any:
+            return inner(partial(within, layer), *args, **kwargs)
+
+        with context(), self._checkpoints(lambda one: partial(checkpoint, one)):
+            yield
+        is_open = False
 
 
 def _positions(call: Call, packing: Packing) -> np.ndarray:
     if packing.counts_tokens:
         return (call.mask.cumsum(axis=1) * call.mask - 1).clip(0)
     return np.broadcast_to(np.arange(call.width), call.mask.shape)
+
+
+def tokens_of(call: Call, packing: Packing) -> tuple[TokenMap, Segments]:
+    inputs = []
+    if packing.shares_prefixes:
+        inputs = [part for values in call.on_host.values() for part in _columns(values)]
+        if inputs and call.gaps.any() and "position_ids" not in call.on_host:
+            inputs.append(_positions(call, packing))
+    return map_tokens(call.mask, call.scored, inputs)
+
+
+class Layout(Protocol):
+    token_map: TokenMap
+    passes: list[int]  # what each costs, in tokens
+    shared: int  # real tokens that another row's stand for
+
+    def run(self, forward: Forward, unpack: Unpack, rows: np.ndarray | None = None) -> Any:
+        """The padded call's output. `unpack` may return only some `rows`."""
 
 
 class Flat:
@@ -97,12 +143,7 @@ class Flat:
         self._backbone = backbone
         self._call = call
         self._packing = packing
-        inputs = []
-        if packing.shares_prefixes:
-            inputs = [part for values in call.on_host.values() for part in _columns(values)]
-            if inputs and call.gaps.any() and "position_ids" not in call.on_host:
-                inputs.append(_positions(call, packing))
-        self.token_map, self.segments = map_tokens(call.mask, call.scored, inputs)
+        self.token_map, self.segments = tokens_of(call, packing)
         self.passes = [self.token_map.tokens]
         self.shared = int(call.needed.sum()) - self.token_map.tokens
 
@@ -115,6 +156,10 @@ class Flat:
             raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "it takes no position ids")
         if backbone.has_convolution:
             raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "a convolution would run across the rows")
+        if tokens >= backbone.longest_sequence:
+            raise Unsupported(
+                Reason.LAYOUT_UNSUPPORTED, "its attention counts the positions itself"
+            )
         ready = call.ready_masks
         is_one_mask = isinstance(ready, Tensor)
         batch = PackedBatch(
@@ -154,10 +199,8 @@ class Groups:
 
     shared = 0
 
-    def __init__(
-        self, backbone: Backbone, call: Call, packing: Packing, cost: float, count: int = 0
-    ) -> None:
-        """Each group costs `cost` tokens more. `count` fixes their number instead."""
+    def __init__(self, backbone: Backbone, call: Call, packing: Packing, cost: float) -> None:
+        """Each group costs `cost` tokens more."""
         self._backbone = backbone
         self._call = call
         self._packing = packing
@@ -170,7 +213,7 @@ class Groups:
         if spare and sizes[0] == call.width:
             sizes[: np.count_nonzero(sizes == call.width) + 1] = call.width
         self._groups = []
-        for cut in cut_into(sizes, count) if count else cheapest_cut(sizes, cost):
+        for cut in cheapest_cut(sizes, cost):
             # Some models take a single position for a step of generation.
             width = min(max(int(sizes[cut.start]) + spare, 2), call.width)
             rows = self._order[cut]
@@ -209,6 +252,3 @@ class Groups:
             pooled = torch.cat([output[POOLED] for output in outputs])
             values[POOLED] = pooled[upload(places, pooled.device)]
         return rebuilt(outputs[0], values)
-
-
-Layout = Flat | Groups

@@ -22,11 +22,6 @@ from ..base import internals
 from ..base.trusted import is_own
 from .missing import BACKBONE, NOTHING, VIEWS, Partial, compact, follow, level_of, name_of
 
-CHANGED = (
-    "Your code reads a model's output at positions that were skipped, and {} since the model ran, "
-    "so their values can't be computed any more. Read the output before that, or mask it. Later "
-    'calls run padded; skip_padding="off" does so from the start.'
-)
 _COPIES = ("_to_copy", "alias", "clone", "detach")  # as Accelerate, DDP and ZeRO-3 make of outputs
 _BLIND = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")}
 _BLIND |= {f"new_{kind}" for kind in ("empty", "zeros", "ones", "full", "empty_strided")}
@@ -36,10 +31,20 @@ _numbers = count()
 _thread = threading.local()
 
 
+class ReadTooLateError(RuntimeError):
+    def __init__(self, change: str) -> None:
+        super().__init__(
+            f"Your code reads a model's output at positions that were skipped, and {change} since "
+            "the model ran, so their values can't be computed any more. Read it before that, or "
+            'mask it. Later calls run padded; skip_padding="off" does so from the start.'
+        )
+
+
 class Source(Protocol):
     """The values of one output of one call."""
 
     demanded: int  # the level up to which someone has needed them
+    is_whole: bool  # whether all were computed, in a pass that is only observed
 
     def dense(self) -> Tensor: ...
 
@@ -66,7 +71,7 @@ class _Operand:
 
     def read(self) -> Tensor:
         if internals.version_of(self._tensor) != self._version:
-            raise RuntimeError(CHANGED.format("a tensor that it was combined with has changed"))
+            raise ReadTooLateError("a tensor that it was combined with has changed")
         return self._tensor
 
 
@@ -87,6 +92,11 @@ class Trail:
     def level(self) -> int:
         return min((source.demanded for source in self.sources), default=BACKBONE)
 
+    @property
+    def is_true(self) -> bool:
+        """Whether its values are final, so that it is never played again."""
+        return all(one.is_whole or one.demanded == BACKBONE for one in self.sources)
+
     def add(self, func: Any, arguments: Any, results: Iterable["LazyPadded"]) -> None:
         def kept(tensor: Tensor) -> Any:
             is_ours = isinstance(tensor, LazyPadded) and tensor.trail is self
@@ -96,11 +106,13 @@ class Trail:
         for result in results:
             result.trail, self.tensors[result.number] = self, result
             numbers.append(result.number)
-        if self.level < BACKBONE:
+        if not self.is_true or any(one.held is None for one in self.tensors.values()):
             self.entries.append((func, tree_map_only(Tensor, kept, arguments), numbers))
 
     def absorb(self, other: "Trail") -> None:
-        self.sources += other.sources
+        self.sources += [one for one in other.sources if one not in self.sources]
+        if other.is_true:
+            return  # its tensors are operands like any other
         self.has_narrowed |= other.has_narrowed
         self.entries += other.entries
         for tensor in other.tensors.values():
@@ -121,7 +133,8 @@ class Trail:
             source.demanded = max(source.demanded, level)
 
     def fill(self, level: int) -> None:
-        if sum(source.fill(level) for source in self.sources):
+        has_changed = sum(source.fill(level) for source in self.sources)
+        if has_changed and any(one.held is not None for one in self.tensors.values()):
             self.play()
 
     def play(self) -> None:
@@ -199,6 +212,11 @@ class LazyPadded(Tensor):
         for source in self.trail.sources:
             source.watch()
 
+    def untyped_storage(self) -> Any:
+        if internals.is_tracing():  # the compiler would take the two for one tensor
+            return torch.UntypedStorage(self.value().untyped_storage().nbytes(), device="meta")
+        return plain(self).untyped_storage()
+
     def retain_grad(self) -> None:
         self.watch()
         super().retain_grad()
@@ -221,6 +239,10 @@ class LazyPadded(Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            args[0].trail.demand(BACKBONE)
+            args[0].held, args[0].missing = plain(args[1]).detach(), NOTHING
+            args = args[0], cls(args[0].held, NOTHING)
         starts_backward = func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
         if starts_backward:
             for output in _lazy_in(args[0]):
@@ -325,7 +347,9 @@ def _adds(target: LazyPadded | None, mask: Tensor, given: Sequence[LazyPadded]) 
     """Whether a write could put a stand-in where the target, or a view of it, knows of none."""
     if target is None or (mask > target.lacking()).any():
         return True
-    return target.trail.has_narrowed and any(_level(one) for one in given if one is not target)
+    others = [one.trail for one in given if one is not target and _level(one)]
+    is_final = target.trail.is_true and not all(trail.is_true for trail in others)
+    return is_final or (target.trail.has_narrowed and bool(others))
 
 
 def _logged(func: Any, args: Any, kwargs: Any, masks: Any, target: LazyPadded | None) -> Any:
@@ -334,7 +358,9 @@ def _logged(func: Any, args: Any, kwargs: Any, masks: Any, target: LazyPadded | 
     trail = given[0].trail
     if target is None or trail.level < BACKBONE:
         open_trails = dict.fromkeys(one.trail for one in given if one.trail.level < BACKBONE)
-        trail, *others = open_trails or [trail]
+        trail, *others = sorted(open_trails, key=lambda one: one.is_true) or [trail]
+        if target is not None and trail is not target.trail and target.trail.is_true:
+            trail, others = target.trail, []
         for other in others:
             trail.absorb(other)
     if target is None:
@@ -389,7 +415,7 @@ def _on_the_plain_tensor(name: str) -> Callable[..., Any]:
 
 
 # These reach the memory without an operation.
-for _name in ("numpy", "tolist", "data_ptr", "share_memory_"):
+for _name in ("numpy", "tolist", "data_ptr", "storage", "share_memory_"):
     setattr(LazyPadded, _name, _on_the_plain_tensor(_name))
 for _name in ("array", "deepcopy", "dlpack", "format", "reduce_ex", "repr"):
     setattr(LazyPadded, f"__{_name}__", _on_the_plain_tensor(f"__{_name}__"))

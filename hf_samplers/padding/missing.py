@@ -20,8 +20,9 @@ VIEWS = {"alias", "detach", "expand", "permute", "select", "slice", "split", "sp
 VIEWS |= {"squeeze", "t", "transpose", "unbind", "unsqueeze", "view", "_unsafe_view"}
 # Beside those that torch tags as pointwise.
 _POINTWISE = {"_to_copy", "clone", "copy", "fill", "zero", "masked_fill", "log_sigmoid_forward"}
-_POINTWISE |= {"gelu", "relu", "leaky_relu", "elu", "hardtanh", "native_dropout_backward"}
-_UNREDUCED = {"mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"}
+_POINTWISE |= {"gelu", "relu", "leaky_relu", "elu", "_prelu_kernel", "native_dropout_backward"}
+_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"}
+_LOSSES |= {"binary_cross_entropy_with_logits"}
 _ALONG = {"_softmax", "_log_softmax", "cumsum", "sort", "topk", "sum", "mean", "var", "std"}
 _ALONG |= {"amax", "amin", "max", "min", "argmax", "argmin", "any", "all", "logsumexp"}
 _ALONG |= {"linalg_vector_norm", "native_layer_norm", "_fused_rms_norm"}
@@ -58,8 +59,11 @@ def follow(func: Any, named: dict[str, Any]) -> Any:
         return _view(func, named)
     if torch.Tag.nondeterministic_seeded in func.tags:
         return None
-    is_unreduced = name in _UNREDUCED and named["reduction"] == 0
-    if torch.Tag.pointwise in func.tags or name in _POINTWISE or is_unreduced:
+    if name in _LOSSES:
+        weight, mask = named.get("weight"), _pointwise(name, named)
+        mask = _where(Partial(mask), weight) if _is_factor(weight) else mask
+        return mask if named["reduction"] == 0 else mask.max()
+    if torch.Tag.pointwise in func.tags or name in _POINTWISE:
         return _pointwise(name, named)
     if name in ("mm", "bmm", "addmm"):
         *added, left, right = (one for one in named.values() if isinstance(one, Tensor | Partial))

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,8 @@ from ..base import internals
 from ..base.overrides import overriding
 from ..base.rng import GlobalGenerators, fork_rng
 from .host import upload
-from .lazy import CHANGED, LazyPadded, OpaquePadded, Trail
-from .missing import BACKBONE, level_of
+from .lazy import LazyPadded, OpaquePadded, ReadTooLateError, Trail
+from .missing import BACKBONE, HEAD, level_of
 
 _CANNOT = (
     "Your code depends on a model's output at positions that were skipped, {}. Mask those "
@@ -23,35 +23,58 @@ _CANNOT = (
 )
 _SHARDED = _CANNOT.format("which one rank of a sharded model can't compute alone")
 _UNSEEN = _CANNOT.format("through a gradient that nothing had announced")
+_REGISTRIES = ("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _PARTS = 4  # of the rows, which run one after the other to need less memory
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    own = vars(module)
+    return own | {name: own[name].copy() for name in _REGISTRIES}
 
 
 class Frozen:
     """Some modules as they are now: their modes, adapters, autocast and random generators."""
 
     def __init__(self, modules: Sequence[nn.Module], generators: GlobalGenerators) -> None:
-        self._modules = {module: vars(module).copy() for module in modules}
+        self._modules = {module: _attributes(module) for module in modules}
         held = (own["_parameters"].values() for own in self._modules.values())
         self.weights = list({id(w): w for own in held for w in own if w is not None}.values())
+        self._data = {id(weight): weight.data for weight in self.weights}  # which code may swap
         self.has_stepped = False  # a fused optimizer leaves the weights' versions as they are
         self.is_evaluating = not (modules[0].training or torch.is_grad_enabled())
-        self._versions = sum(map(internals.version_of, self.weights))
+        self._versions: int | None = sum(map(internals.version_of, self.weights))
         self._generators = generators
         kind = generators.device.type if generators.device else "cpu"
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     @property
     def is_stale(self) -> bool:
-        return self.has_stepped or self._versions != sum(map(internals.version_of, self.weights))
+        now = sum(map(internals.version_of, self.weights))
+        return self._versions is not None and (self.has_stepped or self._versions != now)
+
+    def copy_weights(self) -> None:
+        """So that they outlast an update."""
+        trained = (weight for weight in self.weights if weight.requires_grad)
+        self._data |= {id(weight): self._data[id(weight)].clone() for weight in trained}
+        self._versions = None
+
+    def as_it_was(self, weight: Tensor) -> Tensor:
+        data = self._data.get(id(weight))
+        if data is None or data.data_ptr() == weight.data_ptr():
+            return weight
+        return data.detach().requires_grad_(weight.requires_grad)
 
     @contextmanager
     def restored(self, aliases: dict[int, Tensor]) -> Iterator[None]:
         """`aliases` take the places of the weights with those ids."""
         if self.is_stale:
-            raise RuntimeError(CHANGED.format("the weights have changed"))
+            raise ReadTooLateError("the weights have changed")
         with ExitStack() as stack:
             for module, own in self._modules.items():
-                weights = {name: aliases.get(id(w), w) for name, w in own["_parameters"].items()}
+                weights = {
+                    name: aliases[id(w)] if id(w) in aliases else self.as_it_was(w)
+                    for name, w in own["_parameters"].items()
+                }
                 stack.enter_context(overriding(module, **own | {"_parameters": weights}))
             stack.enter_context(torch.autocast(*self._autocast, cache_enabled=False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -79,6 +102,10 @@ class Origin:
     level: int = 0  # up to which that is done
     demanded: int = 0
 
+    @property
+    def is_whole(self) -> bool:
+        return np.array_equal(self.slot.ravel(), np.arange(self.slot.size))
+
     def parts(self, level: int) -> list[np.ndarray]:
         wanted = (self.slot < 0) & (self.missing > self.level) & (self.missing <= level)
         rows = np.flatnonzero(wanted.any(axis=1))
@@ -100,6 +127,10 @@ class Origin:
             self.note(BACKBONE)
             if not (self.level == BACKBONE and self.has_gradient) and (slot[unread] < 0).any():
                 raise RuntimeError(_UNSEEN)
+        if self.is_whole:
+            spare = rows.new_zeros(count - len(rows), *rows.shape[1:])
+            own = torch.cat([rows, spare]) if len(spare) else rows
+            return [own, *[None] * (len(self.inputs) + len(self.weights))]
         known = np.flatnonzero(slot >= 0)
         index = upload(slot[known].astype(np.int64), rows.device)
         own = rows.new_zeros(count, *rows.shape[1:]).index_add_(0, index, at(known))
@@ -115,7 +146,8 @@ class Origin:
         assert self.compute is not None and self.frozen is not None
         again = torch.is_grad_enabled()
         with torch.enable_grad():
-            aliases = [one.view_as(one) for one in (*self.inputs, *self.weights)]
+            given = (*self.inputs, *map(self.frozen.as_it_was, self.weights))
+            aliases = [one.view_as(one) for one in given]
             inputs, weights = aliases[: len(self.inputs)], aliases[len(self.inputs) :]
             with self.frozen.restored(dict(zip(map(id, self.weights), weights, strict=True))):
                 values = self.compute(places, *inputs)
@@ -133,7 +165,7 @@ class _Values:
 
     def __init__(self, origin: Origin, known: Tensor, watch: Callable[[], None]) -> None:
         self.origin, self.watch, self.note = origin, watch, origin.note
-        self._known = known
+        self.is_whole, self._known = origin.is_whole, known
         self._later: list[Tensor] = []
 
     @property
@@ -148,6 +180,8 @@ class _Values:
         """A computed token stands in for a missing one, so that it is as finite as the true one."""
         slot, device = self.origin.slot, self._known.device
         self.note(0)
+        if self.is_whole:
+            return self._known[: slot.size].unflatten(0, slot.shape)
         index = np.where(slot < 0, 0, slot).ravel().astype(np.int64)
         rows = self._known.index_select(0, upload(index, device))
         for places, values in zip(self.origin.filled, self._later, strict=True):
@@ -156,13 +190,14 @@ class _Values:
 
     def fill(self, level: int) -> bool:
         origin = self.origin
-        parts = origin.parts(level)
+        parts, values = origin.parts(level), []
         for places in parts:
             if origin.compute is None or origin.frozen is None:
                 raise RuntimeError(_SHARDED)
             with torch.inference_mode(False), torch.no_grad(), origin.frozen.restored({}):
-                self._later.append(origin.compute(places, *origin.inputs))
-            origin.filled.append(places)
+                values.append(origin.compute(places, *origin.inputs))
+        self._later += values
+        origin.filled += parts
         origin.level = max(origin.level, level)
         return bool(parts)
 
@@ -190,6 +225,13 @@ class _Root(torch.autograd.Function):
         return None, *gradients
 
 
+def check_unchanged(computed: Tensor, again: Tensor, tolerance: float) -> None:
+    """Nothing else shows a weight that was written to through `data`."""
+    computed, again = computed.float(), again.float()
+    if (computed - again).norm() > tolerance * computed.norm():
+        raise ReadTooLateError("the model has changed")
+
+
 def lazily(
     origin: Origin, known: Tensor, watch: Callable[[], None] = lambda: None, exposed: bool = True
 ) -> LazyPadded:
@@ -201,20 +243,51 @@ def lazily(
     return output
 
 
-def kept_outputs() -> list[tuple[Trail, int, list[Frozen]]]:
-    """The trails of outputs that someone still holds, with what those lack and what made them."""
+def _kept() -> list[tuple[Trail, int, list[Origin]]]:
+    """The trails of outputs that someone still holds, with what those lack and where from."""
     kept = []
     for trail in list(Trail.exposed):
-        frozen = [values.origin.frozen for values in trail.sources]  # type: ignore[attr-defined]
+        origins = [values.origin for values in trail.sources]  # type: ignore[attr-defined]
         level = max((level_of(one.lacking()) for one in trail.tensors.values()), default=0)
-        if level and not any(one is not None and one.is_stale for one in frozen):
-            kept.append((trail, level, list(filter(None, frozen))))
+        if level and not any(one.frozen and one.frozen.is_stale for one in origins):
+            kept.append((trail, level, origins))
     return kept
 
 
 def settle() -> None:
     """Make the outputs that someone still holds true, while the weights are those of their pass."""
-    if kept_outputs():
+    if _kept():
         gc.collect()  # what is decided must not depend on when garbage happens to be collected
-        for trail, level, _ in kept_outputs():
-            trail.demand(level)
+        for trail, level, _ in _kept():
+            with suppress(ReadTooLateError):  # which only a real read deserves
+                trail.demand(level)
+
+
+def before_update(stepped: set[int], is_first: bool) -> None:
+    """For a loop, which always holds its latest outputs. `stepped` has the ids of the weights.
+
+    The first step's are made true, and show whether the loop reads them afterwards.
+    """
+    for trail, level, origins in _kept():
+        inner = [one for origin in origins for one in origin.inputs if isinstance(one, LazyPadded)]
+        origins += [values.origin for one in inner for values in one.trail.sources]  # type: ignore[attr-defined]
+        frozen = [one.frozen for one in origins if one.frozen]
+        frozen = [one for one in frozen if not stepped.isdisjoint(map(id, one.weights))]
+        with suppress(ReadTooLateError):
+            if any(one.is_evaluating for one in frozen):
+                trail.demand(level)
+            elif frozen and is_first:
+                trail.fill(level)
+            elif frozen and origins[0].frozen in frozen and origins[0].parts(HEAD):
+                _keep_the_head(trail, origins[0])
+        for one in frozen:
+            one.has_stepped = True
+
+
+def _keep_the_head(trail: Trail, origin: Origin) -> None:
+    """Logits stay readable at the real positions, in no more memory than the stock ones take."""
+    size = max(tensor.numel() for tensor in trail.tensors.values())
+    if origin.frozen and sum(weight.numel() for weight in origin.weights) <= size:
+        origin.frozen.copy_weights()
+    else:
+        trail.fill(HEAD)

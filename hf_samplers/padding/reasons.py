@@ -72,10 +72,13 @@ class Reason(Enum):
         "Set lora_dropout=0, or turn the model's dropout off",
     )
     OWN_HEAD = (
-        "The head or its loss is custom code, or has a hook",
+        "The head or its loss is custom code, or a hook sits between it and the backbone",
         "Compute the loss in compute_loss, or use the model's own",
     )
-    LOGITS_READ = "Your code reads the logits", "Mask them by the labels first"
+    LOGITS_READ = (
+        "Your code reads the logits there",
+        "If it needs only those with labels, mask by the labels",
+    )
 
     def explain(self, detail: str = "") -> str:
         happened, remedy = self.value

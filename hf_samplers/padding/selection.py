@@ -22,7 +22,7 @@ from .introspection import head_modules
 from .layouts import Forward
 from .lazy import LazyPadded, with_stand_ins
 from .missing import BACKBONE, HEAD
-from .origins import Frozen, Origin, lazily
+from .origins import Frozen, Origin, check_unchanged, lazily
 from .outputs import LAST, rebuilt
 from .unpacking import States
 
@@ -36,7 +36,7 @@ class Selection:
     chosen: np.ndarray  # (rows, width)
     real: np.ndarray
     device: torch.device
-    # Those that its reader is taken to need. They are fewer in a sharded model's observed pass.
+    # Those that its reader is taken to need. In an observed pass, all are chosen even so.
     expected: np.ndarray | None = None
     states: States = field(init=False)
     # The model that the task model calls, and its output.
@@ -68,6 +68,7 @@ class HeadCall:
     is_sharded: bool = False
     is_tested: bool = True  # whether the code that reads the outputs is
     is_compiled: bool = False
+    tolerance: float = 0  # between two runs
 
     def on(self, states: Tensor, labels: dict[str, Tensor] | None = None) -> Any:
         """The model's output for these last hidden states."""
@@ -105,18 +106,21 @@ class HeadCall:
         if not self.is_sharded:
             generators = GlobalGenerators.capture(logits.device)
             origin.frozen = Frozen(head_modules(self.module), generators)
-            origin.compute = partial(self._later_logits, name)
+            origin.compute = partial(self._later_logits, name, logits[0, -1].detach().clone())
             origin.inputs = [states.padded()]
             origin.weights = [one for one in origin.frozen.weights if one.requires_grad]
         return lazily(origin, logits.squeeze(0), watch)
 
-    def _later_logits(self, name: str, places: np.ndarray, states: Tensor) -> Tensor:
-        index = upload(np.append(places, places[0]), states.device)
+    def _later_logits(self, name: str, spare: Tensor, places: np.ndarray, states: Tensor) -> Tensor:
+        """The spare token comes last again, and shows whether the head is the same."""
+        index = upload(np.append(places, self.selection.states.token_map.source[0]), states.device)
         if isinstance(states, LazyPadded):
             states.trail.fill(BACKBONE * int(self.selection.states.skipped.flat[places].any()))
             states = with_stand_ins(states)
         taken = states.flatten(0, 1).index_select(0, index)
-        return self.on(taken[None], self.selection.labels_at(places))[name][0, :-1]
+        logits = self.on(taken[None], self.selection.labels_at(places))[name][0]
+        check_unchanged(spare, logits[-1].detach(), self.tolerance)
+        return logits[:-1]
 
 
 class _Tie:
@@ -151,7 +155,7 @@ class _Tied(torch.autograd.Function):
 
 def _scattered(values: Tensor, chosen: np.ndarray, is_shifted: bool) -> Tensor:
     """Values for each label, such as TRL's trail-probabilities, with zeros where there is none."""
-    places = chosen[:, :-1] if is_shifted else chosen
-    index = upload(np.flatnonzero(places), values.device)
-    zeros = values.new_zeros(places.size, *values.shape[1:])
-    return zeros.index_copy(0, index, values).unflatten(0, places.shape)
+    index = upload(np.flatnonzero(chosen), values.device)
+    zeros = values.new_zeros(chosen.size, *values.shape[1:])
+    padded = zeros.index_copy(0, index, values).unflatten(0, chosen.shape)
+    return padded[:, :-1].contiguous() if is_shifted else padded

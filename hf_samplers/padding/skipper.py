@@ -17,11 +17,13 @@ from ..base.ranks import Ranks, in_process_group
 from . import introspection
 from .dispatch import Dispatcher
 from .host import HostCopies
-from .origins import kept_outputs
+from .lazy import Trail
+from .origins import before_update, settle
 from .patches import Patch
 from .reasons import Reason, Unsupported
 from .state import SkipOptions
 
+_MOST_KEPT = 8  # outputs
 _LEAST_HORIZON = 8  # batches that a loop is taken to have ahead
 
 
@@ -36,7 +38,7 @@ class Skipper:
         self._dispatcher = Dispatcher([] if options.layout == "off" else [model], options)
         self._state = self._dispatcher.state
         self._state.purpose = "loop"
-        self._has_stepped = False
+        self._has_run = self._has_stepped = False
         self._calls = 0
         self._is_removed = False
         self._dispatcher.is_active = True
@@ -110,24 +112,21 @@ class Skipper:
         self._say_notes()
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        """A loop always holds its latest outputs. The first step shows whether it reads them."""
         stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        if stepped.isdisjoint(map(id, self._model.parameters())):
-            return
-        for trail, level, frozen in kept_outputs():
-            if any(one.is_evaluating for one in frozen):
-                trail.demand(level)
-            elif frozen and not self._has_stepped:
-                trail.fill(level)
-            for one in frozen:
-                one.has_stepped |= not stepped.isdisjoint(map(id, one.weights))
-        self._has_stepped = True
-        self._state.commit()
+        if not stepped.isdisjoint(map(id, self._model.parameters())):
+            before_update(stepped, is_first=not self._has_stepped)
+            self._has_stepped = True
+            self._state.commit()
 
     def _before_call(self) -> None:
         state = self._state
         if state.in_dry_run:
             return
+        for sharding in () if self._has_run else self._dispatcher.shardings:
+            sharding.look()  # the model may have been prepared since
+        self._has_run = True
+        if not torch.is_grad_enabled() and len(Trail.exposed) > _MOST_KEPT:
+            settle()  # a loop that collects its outputs will want them whole
         if not state.has_drawn:
             state.commit()
         self._calls += torch.is_grad_enabled()

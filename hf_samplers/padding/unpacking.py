@@ -15,9 +15,8 @@ from ..base.rng import GlobalGenerators
 from .calls import Call
 from .host import upload
 from .layouts import Backbone, Forward
-from .lazy import CHANGED
 from .missing import BACKBONE
-from .origins import Frozen, Origin, lazily
+from .origins import Frozen, Origin, check_unchanged, lazily
 from .outputs import LAST, unpacked
 from .token_map import TokenMap
 
@@ -110,10 +109,7 @@ class Unpacker:
                 self._latest[rows.tobytes()] = outputs
         values, send = outputs[number], partial(upload, device=packed.device)
         slot = self.token_map.slot[rows].ravel().astype(np.int64)
-        ours, stock = packed[send(slot[slot >= 0])].float(), values[send(slot >= 0)].float()
-        # Nothing else shows a weight that was written through `data`.
-        if (ours - stock).norm() > self.tolerance * ours.norm():
-            raise RuntimeError(CHANGED.format("the model has changed"))
+        check_unchanged(packed[send(slot[slot >= 0])], values[send(slot >= 0)], self.tolerance)
         return values[send(row_of * self.call.width + columns)]
 
     def _run(self, rows: np.ndarray, inputs: tuple[Tensor, ...]) -> list[Tensor]:

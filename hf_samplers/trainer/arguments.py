@@ -81,7 +81,9 @@ class SortishArgumentsMixin(Options):
             )
         if finds_budget(self):
             return
-        ranks = self.world_size // processes_per_replica(self.parallelism_config)
+        ranks = self.world_size // processes_per_replica(
+            self.parallelism_config, getattr(self, "deepspeed_plugin", None)
+        )
         derived = accumulation_for(self, ranks)
         if self.gradient_accumulation_steps not in (1, derived):
             raise ValueError(

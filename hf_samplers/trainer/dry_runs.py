@@ -62,6 +62,7 @@ def batch_loss(trainer: Trainer, model: nn.Module, members: int, batch: Any, ite
             overriding(trainer.args, average_tokens_across_devices=across_ranks),
             trainer.compute_loss_context_manager(),
         ):
+            reshard(model)
             inputs = trainer._prepare_inputs(send_to_device(batch, device))  # noqa: SLF001 - see hooks
             return trainer.compute_loss(model, inputs, num_items_in_batch=count)
 

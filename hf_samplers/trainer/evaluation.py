@@ -73,8 +73,8 @@ class Evaluator:
             stock = self._mean(*np.transpose(by_rows))
             if loader.keeps_row_order and abs(true - stock) > 1e-4 * abs(true):
                 self.difference = (
-                    f"{prefix}_loss is the mean over all labels, {true:.5g}, and TRL's figures are "
-                    f"weighted alike. The stock Trainer's mean of batch means is {stock:.5g}."
+                    f"{prefix}_loss is the mean over all labels, {true:.5g}. "
+                    f"The stock Trainer's mean of batch means is {stock:.5g}."
                 )
         rows = sum(len(result.ids) for result in self._results)
         return output._replace(metrics=metrics, num_samples=rows)

@@ -121,7 +121,9 @@ class LossWeighter:
         stock = np.full(counts.shape, 1 / ranks / _divisor(trainer, items, counts.shape[1]))
         if rule.uses_count and items is not None:
             counted = np.array(self._world.gather(float(items)))[:, None]
-            stock = stock * counts / counted * (ranks if is_global else 1)
+            stock = stock * counts / counted
+        if is_global and items is not None and trainer.model_accepts_loss_kwargs:
+            stock = stock * ranks
         factor, worst = stock.sum(), np.exp(np.abs(np.log(stock / ours)).max())
         if worst < _NOTICEABLE:
             return None

@@ -3,6 +3,8 @@
 import numpy as np
 from transformers import Trainer
 
+from .record import tell
+
 
 class BatchCounts:
     """The size, over all ranks, of each batch that TRL has noted since it last logged."""
@@ -10,6 +12,7 @@ class BatchCounts:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._counts: dict[str, list[float]] = {"train": [], "eval": []}
+        self._told: set[str] = set()
 
     def add(self, mode: str, counts: list[float]) -> None:
         if _notes(self._trainer, mode) is not None:
@@ -19,9 +22,17 @@ class BatchCounts:
         """Replace each list of values per batch by its weighted mean, just before TRL logs it."""
         mode = "train" if self._trainer.model.training else "eval"
         counts, self._counts[mode] = self._counts[mode], []
-        for values in (_notes(self._trainer, mode) or {}).values():
+        for name, values in (_notes(self._trainer, mode) or {}).items():
             if len(values) == len(counts) and any(counts):
-                values[:] = [float(np.average(values, weights=counts))]
+                true, plain = float(np.average(values, weights=counts)), float(np.mean(values))
+                values[:] = [true]
+                if mode not in self._told and abs(true - plain) > 1e-3 * abs(true):
+                    self._told.add(mode)
+                    tell(
+                        self._trainer,
+                        f"TRL's {mode} figures weigh each batch by its size. So {name} is "
+                        f"{true:.5g}, where the mean of batch means is {plain:.5g}.",
+                    )
 
 
 def _notes(trainer: Trainer, mode: str) -> dict[str, list[float]] | None:

@@ -11,7 +11,7 @@ from transformers.masking_utils import sdpa_mask
 
 from hf_samplers import skip_padding
 from hf_samplers.padding.buckets import BucketedAttention
-from hf_samplers.padding.grouping import cheapest_cut, cut_into
+from hf_samplers.padding.grouping import cheapest_cut
 from hf_samplers.padding.kernels import Card, Kernel, choose_kernel
 from hf_samplers.padding.token_map import map_tokens
 
@@ -191,7 +191,6 @@ def test_cuts_are_the_cheapest(seed):
         for count in range(8)
     ]
     assert cost(cheapest_cut(sizes, 10)) == min(best)
-    assert [cost(cut_into(sizes, count + 1)) for count in range(8)] == best
 
 
 @pytest.mark.cuda

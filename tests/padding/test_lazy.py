@@ -8,6 +8,7 @@ import random
 import numpy as np
 import peft
 import pytest
+import safetensors.torch
 import torch
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -65,6 +66,11 @@ def by_a_mask_that_changes_later(x, keep):
 def by_a_factor_with_a_gradient(x, keep):
     factor = keep.float()[..., None] * x[:1, :1, :1].sigmoid()
     return x * factor
+
+
+def with_other_data(x, keep):
+    x.data = x.data.clamp(-0.5, 0.5)
+    return x
 
 
 def turned_in_place(x, keep):
@@ -128,6 +134,7 @@ IN_PLACE = [
     by_a_mask_that_changes_later,
     by_a_factor_with_a_gradient,
     turned_in_place,
+    with_other_data,
 ]
 ENDS = [
     lambda x, keep: x.square().mean(),
@@ -246,6 +253,7 @@ def test_a_view_of_computed_positions_may_become_another_tensors_data():
     [
         np.asarray,
         saved,
+        lambda logits: safetensors.torch.load(safetensors.torch.save({"": logits.clone()}))[""],
         copy.deepcopy,
         torch.from_dlpack,
         torch.nn.Parameter,
@@ -315,10 +323,42 @@ def test_a_read_after_the_update_is_true_from_the_first_step_and_raises_later(st
     assert means[3:] == pytest.approx(means[:3] if start == 0 else [], rel=1e-4)
 
 
-def test_a_write_through_data_makes_a_late_read_raise():
+def test_a_read_of_the_real_positions_after_a_later_update_is_true():
+    model, stock, _ = skipping()
+    rows, found = c.with_prefix(c.batch(), 9), []
+    for one in (stock, model):
+        optimizer = torch.optim.SGD(one.parameters(), 0.1)
+        for _ in range(3):
+            output = one(**rows)
+            output.loss.backward()
+            optimizer.step()
+        found.append(output.logits[rows["attention_mask"].bool()])
+    assert torch.allclose(*found, atol=1e-3)
+
+
+def test_a_teacher_that_borrows_the_model_keeps_its_own_weights():
+    model, stock, _ = skipping()
+    halved = {name: weight.detach() / 2 for name, weight in model.named_parameters()}
+    with torch.no_grad():
+        ours, expected = (
+            torch.func.functional_call(one, halved, (), c.batch()).logits for one in (model, stock)
+        )
+    torch.testing.assert_close(ours, expected)
+
+
+def test_a_view_goes_into_a_compiled_function():
+    def loss(model, rows):
+        return torch.compile(torch.sin, backend="aot_eager")(model(**rows).logits[:, 0]).sum()
+
+    model, stock, _ = skipping()
+    assert c.distance(*(c.gradient(one, c.batch(), loss) for one in (model, stock))) < 1e-4
+
+
+@pytest.mark.parametrize("part", ["model.embed_tokens", "lm_head"])
+def test_a_write_through_data_makes_a_late_read_raise(part):
     model = skipping()[0]
     logits = model(**c.batch()).logits
-    model.get_input_embeddings().weight.data.mul_(-1)
+    model.get_submodule(part).weight.data.mul_(-1)
     with pytest.raises(RuntimeError, match="the model has changed"):
         logits.mean()
 
