@@ -199,6 +199,47 @@ def small_dpo(folder: str, steps: int) -> Job:
     return replace(dpo(folder, steps), batch_size=1, options={"gradient_accumulation_steps": 2})
 
 
+def accumulating(job: Job, size: int, **options) -> Job:
+    """The same steps, in batches of `size`."""
+    options["gradient_accumulation_steps"] = job.batch_size // size
+    return replace(job, batch_size=size, options=job.options | options)
+
+
+def chat(folder: str, steps: int, pretrained: bool = False) -> Job:
+    model, tokenizer = language_model(folder, pretrained)
+    size, longest = (8, 400) if pretrained else (16, 1000)
+    answers, questions = medquad(folder, tokenizer, size * steps, longest)
+    return completions(model, tokenizer, questions, answers, size)
+
+
+def instructed_dpo(folder: str, steps: int, pretrained: bool = False) -> Job:
+    job, tokenizer = instruction(folder, steps, pretrained), language_model(folder, pretrained)[1]
+    rows = job.data.take(8 * steps)
+    ends = [np.equal(row, -100).sum() for row in rows["labels"]]
+    prompts = tokenizer.batch_decode(
+        [ids[:n] for ids, n in zip(rows["input_ids"], ends, strict=True)]
+    )
+    chosen = [
+        f" {tokenizer.decode(ids[n:]).strip()}"
+        for ids, n in zip(rows["input_ids"], ends, strict=True)
+    ]
+    pairs = {"prompt": prompts, "chosen": chosen, "rejected": chosen[1:] + chosen[:1]}
+    return replace(dpo(folder, 1, pretrained), data=Dataset.from_dict(pairs), batch_size=8)
+
+
+def with_lora(job: Job) -> Job:
+    """As most recipes train: on all linear layers, with dropout and checkpointing."""
+    import peft
+
+    config = peft.LoraConfig(
+        r=16, lora_dropout=0.05, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    options = job.options | {"gradient_checkpointing": True, "learning_rate": 2e-4}
+    keywords = {name: own for name, own in job.keywords().items() if name != "ref_model"}
+    model = peft.get_peft_model(job.model, config)
+    return replace(job, model=model, options=options, keywords=partial(dict, keywords))
+
+
 def evaluating(folder: str, steps: int, generates: bool = False) -> Job:
     """Each step is one short row, and an evaluation of 20."""
     job = completion(folder, 2)
@@ -243,4 +284,28 @@ PRETRAINED = {
     "minilm": classification,
     "bert-mlm": masked,
 }
-ALL = SMALL | LEAN | PRETRAINED
+smol_instruction = partial(instruction, pretrained=True)
+# One or two rows in a batch, and several batches in a step.
+STEPS = {
+    "instruction-1x16": lambda *given: accumulating(instruction(*given), 1),
+    "instruction-1x16-room": lambda *given: accumulating(
+        instruction(*given), 1, max_tokens_per_pass=1400
+    ),
+    "chat-1x16": lambda *given: accumulating(chat(*given), 1),
+    "dpo-1x8": lambda *given: accumulating(instructed_dpo(*given), 1),
+    "grpo-2x8": lambda *given: accumulating(grpo(*given), 2),
+    "smol-instruction-1x8": lambda *given: accumulating(smol_instruction(*given), 1),
+    "smol-instruction-1x8-room": lambda *given: accumulating(
+        smol_instruction(*given), 1, max_tokens_per_pass=1600
+    ),
+    "smol-queries-1x8": partial(queries, gradient_accumulation_steps=8),
+}
+RECIPES = {
+    "lora-instruction": lambda *given: with_lora(accumulating(smol_instruction(*given), 1)),
+    "lora-instruction-room": lambda *given: with_lora(
+        accumulating(smol_instruction(*given), 1, max_tokens_per_pass=1600)
+    ),
+    "lora-chat": lambda *given: with_lora(accumulating(chat(*given, pretrained=True), 1)),
+    "lora-dpo": lambda *given: with_lora(accumulating(instructed_dpo(*given, pretrained=True), 2)),
+}
+ALL = SMALL | LEAN | PRETRAINED | STEPS | RECIPES

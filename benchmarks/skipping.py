@@ -7,8 +7,8 @@ runs in a process of its own, on one thread. They take their steps in turn, so t
 hits all alike. Time is processor time, and memory is the peak above the process's at the start.
 
 `--floor` adds both trainers on as many distinct tokens and labels in rows without padding.
-`--work` counts the multiply-adds of the linear layers in place of time, and compares them with what
-the distinct tokens and the labels need. `--compile` adds both trainers under Inductor.
+`--work` counts the multiply-adds of the linear layers in place of time, and the passes.
+ `--compile` adds both trainers under Inductor.
 """
 
 import argparse
@@ -30,7 +30,8 @@ from tables import print_table, processor
 from torch.nn.utils import parameters_to_vector
 from torch.utils.flop_counter import FlopCounterMode
 
-from hf_samplers import SortishTrainerMixin
+from hf_samplers import SortishArgumentsMixin, SortishTrainerMixin
+from hf_samplers.base.trusted import LIBRARIES
 
 FORK = multiprocessing.get_context("fork")
 
@@ -74,14 +75,18 @@ class Turns(tf.TrainerCallback):
 
 
 class Work(FlopCounterMode):
-    """Multiply-adds outside generation: those that ran, and those that were needed."""
+    """Multiply-adds outside generation: and the passes with gradients."""
 
     def __init__(self, trainer: tf.Trainer):
         super().__init__(display=False)
-        self.needed = self.generating = 0
+        LIBRARIES.add(__name__)  # or the hook and the subclass would count as a user's
+        self.passes = self.generating = 0
         for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)]):
-            model.register_forward_pre_hook(self.note_need, with_kwargs=True)
             model.__class__ = self.leaving_out_generation(type(model))
+            for layer in (
+                one for one in model.modules() if type(one).__name__ == "LlamaRotaryEmbedding"
+            ):
+                layer.register_forward_pre_hook(self.note_pass)
 
     def ran(self) -> float:
         counts = self.get_flop_counts().get("Global", {})
@@ -102,18 +107,8 @@ class Work(FlopCounterMode):
 
         return type(kind.__name__, (kind,), {"generate": generate, "__module__": kind.__module__})
 
-    def note_need(self, model, _, inputs: dict) -> None:
-        if inputs.get("labels") is None:
-            return
-        pairs = zip(inputs["input_ids"].tolist(), inputs["attention_mask"].tolist(), strict=True)
-        rows = [[(n, token) for n, token in enumerate(ids) if mask[n]] for ids, mask in pairs]
-        layers = sum(
-            one.weight.numel() for one in model.model.modules() if type(one) is torch.nn.Linear
-        )
-        head = model.lm_head.weight.numel() * int((inputs["labels"][:, 1:] != -100).sum())
-        # The backward pass is two more, and TRL's fused head computes its logits there again.
-        passes, again = (3, "fused_lm_head" in inputs) if torch.is_grad_enabled() else (1, 0)
-        self.needed += passes * layers * distinct_tokens(rows) + (passes + again) * head
+    def note_pass(self, *_) -> None:
+        self.passes += torch.is_grad_enabled()
 
 
 def build(job: jobs.Job, is_ours: bool, steps: int, folder: str, **options) -> tf.Trainer:
@@ -125,6 +120,7 @@ def build(job: jobs.Job, is_ours: bool, steps: int, folder: str, **options) -> t
 
         kind, config = getattr(trl, f"{job.trl}Trainer"), getattr(trl, f"{job.trl}Config")
         options |= {"bf16": False, "gradient_checkpointing": False}
+    config = type("Config", (SortishArgumentsMixin, config), {})
     kind = type("Ours", (SortishTrainerMixin, kind), {}) if is_ours else kind
     quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
     args = config(
@@ -133,8 +129,7 @@ def build(job: jobs.Job, is_ours: bool, steps: int, folder: str, **options) -> t
         max_steps=steps,
         use_cpu=True,
         **quiet,
-        **options,
-        **job.options,
+        **options | job.options,
     )
     trainer = kind(job.model, args=args, train_dataset=job.data, **job.keywords())
     trainer.remove_callback(tf.PrinterCallback)
@@ -154,7 +149,7 @@ def train(case: tuple, options: argparse.Namespace, lock, barrier, pipe) -> None
             work = Work(trainer) if options.work else None
             turns = Turns(lock, barrier, time.process_time)
             if work:
-                turns.clock = lambda: (work.ran() - work.generating, work.needed)
+                turns.clock = lambda: (work.ran() - work.generating, work.passes)
                 work.__enter__()
             trainer.add_callback(turns)
             start = turns.clock()
@@ -194,8 +189,8 @@ def measure(name: str, options: argparse.Namespace) -> dict:
     if options.work:
         return {
             "less work": ratio(stock[:, 0], ours[:, 0]),
-            "ours ÷ needed": ratio(ours[:, 0], stock[:, 1]),
-            "whole run: ours ÷ needed": f"{ours[:, 0].sum() / stock[:, 1].sum():.2f}×",
+            "passes, stock → ours": f"{np.median(stock[:, 1]):g} → {np.median(ours[:, 1]):g}",
+            "whole run": f"{stock[:, 0].sum() / ours[:, 0].sum():.2f}×",
         }
     update = expected - parameters_to_vector(job.model.parameters()).detach().numpy()
     figures = {

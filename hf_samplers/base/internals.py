@@ -16,6 +16,11 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def enabling(key: str) -> AbstractContextManager:
     """Inside an operation, torch turns off the layers of its dispatcher that lie above it."""
     return _C._SetExcludeDispatchKeyGuard(getattr(_C.DispatchKey, key), False)

@@ -3,6 +3,7 @@
 All other code is the user's own. It never sees packed tokens, and never runs an extra time.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -31,6 +32,8 @@ TESTED_LOSSES = {
     "trl.trainer.rloo_trainer.RLOOTrainer.compute_loss",
     "trl.trainer.sft_trainer.SFTTrainer.compute_loss",
 }
+# These add up terms of one row each, so rows that share a prefix may share its dropout masks.
+ROW_WISE_LOSSES = {name for name in TESTED_LOSSES if not re.search("dpo|kto|reward", name)}
 
 _HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _REGISTRIES = tuple(f"_{kind}" for kind in _HOOK_KINDS)
@@ -115,8 +118,9 @@ def _gradient_registries(modules: Iterable[nn.Module]) -> Iterator[dict]:
         yield from filter(None, (getattr(weight, name) for name in on_weight))
 
 
-def has_gradient_hook(model: nn.Module) -> bool:
-    return any(_gradient_registries(model.modules()))
+def has_gradient_hook(model: nn.Module, only_own: bool = False) -> bool:
+    hooks = (hook for hooks in _gradient_registries(model.modules()) for hook in hooks.values())
+    return any(not only_own or is_own(hook) for hook in hooks)
 
 
 class _Muted:

@@ -55,7 +55,7 @@ class BackboneRunner:
         try:
             request = self._read(forward, arguments, outer, select)
             on_all_ranks(self.sharding.ranks, partial(self._check_nobody_looks_inside, arguments))
-            return self._skip(request, arguments, outer, select)
+            return self.skip(request, arguments, outer, select)
         except Unsupported as error:
             reason, detail = error.reason, error.detail
         self._note_padded(reason, detail)
@@ -98,6 +98,9 @@ class BackboneRunner:
         self, forward: Forward, arguments: dict[str, Any], outer: Outer, select: Select | None
     ) -> Request:
         call = on_all_ranks(self.sharding.ranks, partial(self._read_call, arguments, outer, select))
+        return self._request(forward, call)
+
+    def _request(self, forward: Forward, call: Call) -> Request:
         gaps, is_scored = self.sharding.ranks.maximum(call.gaps.max(), bool(call.scored.any()))
         features = ["", "left padding", "holes"][gaps] + (" scored" if is_scored else "")
         flags = {name: on for name, on in call.options.items() if name.startswith("output_")}
@@ -142,7 +145,7 @@ class BackboneRunner:
 
     # Running
 
-    def _skip(
+    def skip(
         self, request: Request, arguments: dict[str, Any], outer: Outer, select: Select | None
     ) -> Any:
         state, call = self._state, request.call
@@ -160,7 +163,16 @@ class BackboneRunner:
                 if needs_check:
                     self._note_layout(packing, is_random=False)
                 return self._observe(request, arguments, partial(unpack.unpack, select))
-            if (output := self._run_packed(request, packing, layout, unpack, select)) is not None:
+            # With a way to the weights through the lazy outputs, theirs would be a second gradient.
+            is_twice = unpack.has_gradient and (
+                in_process_group() or has_gradient_hook(self._module)
+            )
+            output, is_random = self._run_packed(
+                request, packing, layout, partial(unpack.unpack, select), is_twice
+            )
+            if output is not None:
+                unpack.tolerance = inf if is_random else unpack.tolerance
+                self._count(call, layout.token_map.tokens, layout.shared)
                 return output
         if self.chooser.refusals:
             raise list(self.chooser.refusals.values())[-1]
@@ -189,35 +201,26 @@ class BackboneRunner:
         )
 
     def _run_packed(
-        self,
-        request: Request,
-        packing: Packing,
-        layout: Layout,
-        unpack: Unpacker,
-        select: Select | None,
-    ) -> Any:
-        """None if the pass shows that this layout won't do."""
-        state, call, tokens = self._state, request.call, layout.token_map.tokens
-        # With a way to the weights through the lazy outputs, theirs would be a second gradient.
-        is_twice = unpack.has_gradient and (in_process_group() or has_gradient_hook(self._module))
+        self, request: Request, packing: Packing, layout: Layout, unpack: Unpack, is_twice: bool
+    ) -> tuple[Any, bool]:
+        """The output, or None if this layout won't do, and whether it drew random numbers."""
+        state, generators = self._state, GlobalGenerators.capture(request.call.device)
         with self._backbone.not_reentrant() if is_twice else nullcontext():
-            output = layout.run(request.forward, partial(unpack.unpack, select))
-        is_random = self.sharding.ranks.any(_has_drawn(unpack.generators))
-        if is_random:
-            state.has_drawn |= not torch.is_grad_enabled()
-            unpack.tolerance = inf
-            # Rows are repeated for the sake of their other dropout masks, so they may not share.
-            if self.is_causal:
-                self.chooser.refuse_sharing(Unsupported(Reason.RANDOMNESS))
+            output = layout.run(request.forward, unpack)
+        is_random = self.sharding.ranks.any(_has_drawn(generators))
+        state.has_drawn |= is_random and not torch.is_grad_enabled()
+        # Shared tokens share their masks, which leaves only a sum over rows its expected gradient.
+        if is_random and self.is_causal and not (state.is_row_wise and state.is_tested):
+            self.chooser.refuse_sharing(Unsupported(Reason.RANDOMNESS))
             if packing.shares_prefixes:
-                unpack.generators.restore()
-                return None
-        self.chooser.note_saving(call, layout)
-        self._count(call, tokens, layout.shared)
+                generators.restore()
+                return None, is_random
+        self.chooser.note_saving(request.call, layout)
         self._note_layout(packing, is_random)
         if layout.shared:
-            state.notes.add("Prefixes that rows share are computed once.")
-        return output
+            masks = " They share their dropout masks too." if is_random else ""
+            state.notes.add(f"Prefixes that rows share are computed once.{masks}", key="sharing")
+        return output, is_random
 
     def _observe(self, request: Request, arguments: dict[str, Any], unpack: Unpack) -> Any:
         """Run padded, and note whether anyone needs the positions that would be skipped."""
@@ -230,7 +233,7 @@ class BackboneRunner:
             values = {LAST: unpack(LAST, output[LAST].flatten(0, 1))} if LAST in output else {}
         return rebuilt(output, without_caches(values)) if values else output
 
-    def _count(self, call: Call | None, computed: int, shared: int) -> None:
+    def _count(self, call: Call | None, computed: float, shared: float) -> None:
         if torch.is_grad_enabled() and not self._state.in_dry_run:
             real = int(call.mask.sum()) if call else 0
             self._state.work.add(Work(real, computed, shared, is_complete=call is not None))

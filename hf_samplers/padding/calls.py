@@ -1,6 +1,6 @@
 """One call of a backbone on padded rows, read into a value from which rows can be selected."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from .reasons import Reason, Unsupported
 MASK = "attention_mask"
 SOURCE = ("encoder_hidden_states", "encoder_attention_mask")
 # A backbone may be handed these on their way to the loss.
-_FOR_THE_LOSS = (*LABELS, "num_items_in_batch")
+FOR_THE_LOSS = (*LABELS, "num_items_in_batch")
 # Qwen3-VL marks the positions of images, and passes lists with a vector for each marked one.
 _MARKS, _MARKED, _MARK_NUMBERS = "visual_pos_masks", "deepstack_visual_embeds", "mark numbers"
 
@@ -35,6 +35,7 @@ class Call:
     on_host: dict[str, np.ndarray] = field(default_factory=dict)
     source_ends: np.ndarray | None = None  # for a decoder: where each row's source ends
     ready_masks: Any = None  # 4-D masks that an outer model built, alone or by the layers' types
+    sizes: Sequence[int] = ()  # the positions of each batch, if the rows are those of several
 
     @property
     def rows(self) -> int:
@@ -178,7 +179,7 @@ def read_call(arguments: dict[str, Any], outer: Outer, host: HostCopies, shares:
     if SOURCE[1] in per_row:
         source_ends = row_ends(_read_mask(per_row[SOURCE[1]], host, per_row[SOURCE[0]].shape[:2]))
     inputs = {name: host.read(value) for name, value in integers.items()}
-    scored = _scored_padding(mask, on_host, outer.shifts)
+    scored = scored_padding(mask, on_host, outer.shifts)
     return Call(mask, scored, per_token, per_row, options, inputs, source_ends, ready_masks)
 
 
@@ -216,7 +217,7 @@ def _sorted_by_shape(arguments: dict[str, Any], shape: torch.Size) -> tuple[dict
     rows, width = shape
     per_token, per_row, options = {}, {}, {}
     for name, value in arguments.items():
-        if name in _FOR_THE_LOSS or isinstance(value, bool | int | float | str | None):
+        if name in FOR_THE_LOSS or isinstance(value, bool | int | float | str | None):
             options[name] = value
         elif name == _MARKED:
             options[name] = value
@@ -258,7 +259,7 @@ def _read_mask(mask: Tensor, host: HostCopies, shape: torch.Size) -> np.ndarray:
     return values == 1
 
 
-def _scored_padding(mask: np.ndarray, labels: dict[str, np.ndarray], shifts: bool) -> np.ndarray:
+def scored_padding(mask: np.ndarray, labels: dict[str, np.ndarray], shifts: bool) -> np.ndarray:
     """A causal model scores a token from the position before it, which may be padding."""
     allowed = np.zeros_like(mask)
     if shifts:

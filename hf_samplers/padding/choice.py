@@ -51,7 +51,8 @@ class LayoutChooser:
 
     def is_too_small(self, per_position: torch.Tensor) -> bool:
         """Whether the batch would be no faster even with nothing left to compute."""
-        return not costs.is_faster([0], per_position.numel(), self.floor(per_position.device))
+        is_small = not costs.is_faster([0], per_position.numel(), self.floor(per_position.device))
+        return is_small and self._state.ahead is None
 
     def candidates(self, request: Request) -> Iterator[tuple[Packing, Layout]]:
         """From the fastest down, the layouts that haven't failed and that save time."""
@@ -107,8 +108,14 @@ class LayoutChooser:
         return Groups(self._backbone, call, packing, cost)
 
     def _is_worthwhile(self, layout: Layout, call: Call) -> bool:
-        is_faster = costs.is_faster(layout.passes, call.mask.size, self.floor(call.device))
+        is_faster = costs.is_faster(layout.passes, self._stock_cost(call), self.floor(call.device))
         return self._sharding.ranks.any(is_faster or self._state.checks_any_batch)
+
+    def _stock_cost(self, call: Call) -> float:
+        """In tokens. Each pass beyond the first costs something of its own."""
+        floor, sizes = self.floor(call.device), call.sizes or [call.mask.size]
+        each = (max(size, floor) for size in sizes) if len(sizes) > 1 else sizes
+        return sum(each) + costs.PASS * (len(sizes) - 1)
 
     # Checks
 
@@ -176,7 +183,8 @@ class LayoutChooser:
         is_training = self._module.training or torch.is_grad_enabled()
         is_free = is_regular and is_brief and (is_training or state.is_own_loop)
         cost = 0 if is_free or state.options.is_forced or state.checks_any_batch else tokens
-        ahead = _saving(call, layout) * (state.horizon if is_regular else 1)
+        batches = max(1, state.horizon // max(1, len(call.sizes)))
+        ahead = self._saving(call, layout) * (batches if is_regular else 1)
         if not self._sharding.ranks.any(not cost or cost <= state.history.credit + ahead):
             if self._module.training and not torch.is_grad_enabled():
                 state.unpaid.add(call.mask.tobytes())
@@ -185,10 +193,9 @@ class LayoutChooser:
         state.history.credit -= 0 if is_regular else cost
 
     def note_saving(self, call: Call, layout: Layout) -> None:
-        self._state.history.credit += _saving(call, layout)
+        self._state.history.credit += self._saving(call, layout)
 
-
-def _saving(call: Call, layout: Layout) -> int:
-    """In tokens of a forward pass. The backward pass costs two more."""
-    saved = max(0, call.mask.size - (1 + costs.OVERHEAD) * sum(layout.passes))
-    return int(saved) * (3 if torch.is_grad_enabled() else 1)
+    def _saving(self, call: Call, layout: Layout) -> int:
+        """In tokens of a forward pass. The backward pass costs two more."""
+        saved = max(0, self._stock_cost(call) - (1 + costs.OVERHEAD) * sum(layout.passes))
+        return int(saved) * (3 if torch.is_grad_enabled() else 1)

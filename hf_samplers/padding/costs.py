@@ -12,6 +12,7 @@ _HIGHEST_FLOOR = 5000  # tokens; those timings aren't stretched further than thi
 _MORE_LAUNCHES = 1.3  # ours ÷ the stock pass's
 OVERHEAD = 0.1  # of a packed token over a padded one, as far as paying for checks goes
 MIXERS = 0.25  # of a position's cost, which remains where rows are kept
+PASS = 32  # tokens that a CPU could compute while it reads the weights for one more pass
 FREE_CHECK = 2e8  # multiply-adds, which take less time than the rest of any step
 _GATHER_COST = 16  # multiply-adds, for each feature of a key
 

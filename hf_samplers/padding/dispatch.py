@@ -18,6 +18,7 @@ from .attention import recompute
 from .backbone import BackboneRunner
 from .calls import Outer
 from .head import HeadRunner, Selection, has_language_head
+from .joint import JointRunner
 from .layouts import Forward
 from .outputs import CACHES
 from .patches import Handler, Patch, by_name
@@ -60,7 +61,7 @@ class Dispatcher:
     def _add(self, model: nn.Module, sharding: introspection.Sharding) -> None:
         for module in introspection.backbones_of(model):
             name = f"backbone {len(self.backbones)}"
-            self.backbones.setdefault(module, BackboneRunner(module, name, self.state, sharding))
+            self.backbones.setdefault(module, JointRunner(module, name, self.state, sharding))
         for module in (model, *introspection.pretrained_models(model)):
             backbones = introspection.backbones_of(module)
             if backbones:
@@ -89,6 +90,10 @@ class Dispatcher:
         """The slowest layout that a backbone's latest call ran in, or "off" if none skipped."""
         layouts = self.state.layouts.values()
         return next((name for name in ("groups", "flat") if name in layouts), "off")
+
+    @property
+    def is_causal(self) -> bool:
+        return any(runner.is_causal for runner in self.backbones.values())
 
     @property
     def skips_through_head(self) -> bool:
@@ -125,14 +130,14 @@ class Dispatcher:
         if not self._scope.is_outermost:
             return self._run(module, forward, args, kwargs)
         self.before_call()
-        self.state.is_tested = self.state.has_tested_loss and not self._has_own_reader()
+        self.state.is_tested = self.state.has_tested_loss and not self.has_own_reader()
         try:
             with self._within(is_outermost=False):
                 return self._run(module, forward, args, kwargs)
         finally:
             self.state.host.forget_fetched()
 
-    def _has_own_reader(self) -> bool:
+    def has_own_reader(self) -> bool:
         around = [
             m for one in self._models for m in introspection.modules_around(one, self.backbones)
         ]

@@ -53,10 +53,19 @@ class Backbone:
         # From this position on, Llama 4 scales its queries, by too little for a check in bfloat16.
         scaling = (one for one in module.modules() if vars(one).get("attn_temperature_tuning"))
         self.longest_sequence = min((vars(one)["floor_scale"] for one in scaling), default=inf)
+        # These choose their frequencies by the width of the call.
+        kinds = str([vars(one).get("rope_type") for one in module.modules()])
+        self.heeds_width = "dynamic" in kinds or "longrope" in kinds
         # NEFTune may be put on an embedding later, and under PEFT on a wrapper around one.
         self._noisy = [
             one for one in module.modules() if isinstance(one, nn.Embedding) or _NOISE in vars(one)
         ]
+
+    def pooled(self, output: Any, values: dict[str, Any]) -> Any:
+        """The output with these values. Its pooler has seen the packed sequence as one row."""
+        if POOLED in output:
+            values[POOLED] = self.module.pooler(values[LAST])  # type: ignore[operator]
+        return rebuilt(output, values)
 
     def default_positions(self, call: Call, packing: Packing) -> Tensor:
         """(rows, width): the position ids that the model would give the padded batch."""
@@ -170,11 +179,7 @@ class Flat:
             arguments[MASK] = tree_map_only(Tensor, partial(PackedMask.from_tensor, batch), ready)
         with batch.using(), backbone.noise_scaled(tokens / call.width):
             output = forward(**arguments)
-        values = unpacked([output], (1, tokens), unpack)
-        if POOLED in output:
-            # The pooler has seen the packed sequence as one row.
-            values[POOLED] = backbone.module.pooler(values[LAST])  # type: ignore[operator]
-        return rebuilt(output, values)
+        return backbone.pooled(output, unpacked([output], (1, tokens), unpack))
 
     def _packed_arguments(self) -> dict[str, Any]:
         call = self._call

@@ -60,7 +60,7 @@ def follow(func: Any, named: dict[str, Any]) -> Any:
     if torch.Tag.nondeterministic_seeded in func.tags:
         return None
     if name in _LOSSES:
-        weight, mask = named.get("weight"), _pointwise(name, named)
+        weight, mask = named.get("weight", NOTHING), _pointwise(name, named)
         mask = _where(Partial(mask), weight) if _is_factor(weight) else mask
         return mask if named["reduction"] == 0 else mask.max()
     if torch.Tag.pointwise in func.tags or name in _POINTWISE:

@@ -24,12 +24,15 @@ _CANNOT = (
 _SHARDED = _CANNOT.format("which one rank of a sharded model can't compute alone")
 _UNSEEN = _CANNOT.format("through a gradient that nothing had announced")
 _REGISTRIES = ("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_TORCHS = frozenset(vars(nn.Module()))
 _PARTS = 4  # of the rows, which run one after the other to need less memory
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     own = vars(module)
-    return own | {name: own[name].copy() for name in _REGISTRIES}
+    # An adapter's scaling is in a dict that changes in place.
+    others = (name for name in own.keys() - _TORCHS if type(own[name]) in (dict, list))
+    return own | {name: own[name].copy() for name in (*_REGISTRIES, *others)}
 
 
 class Frozen:
@@ -51,6 +54,17 @@ class Frozen:
     def is_stale(self) -> bool:
         now = sum(map(internals.version_of, self.weights))
         return self._versions is not None and (self.has_stepped or self._versions != now)
+
+    def is_current(self) -> bool:
+        """Whether a pass would now compute the same."""
+        kind, *autocast = self._autocast
+        if autocast != [torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)]:
+            return False
+        try:
+            is_same = all(vars(module) == own for module, own in self._modules.items())
+        except RuntimeError:  # which comparing two different tensors raises
+            return False
+        return is_same and not self.is_stale and all(self.as_it_was(w) is w for w in self.weights)
 
     def copy_weights(self) -> None:
         """So that they outlast an update."""

@@ -68,8 +68,20 @@ class Reason(Enum):
     LAYOUT_UNSUPPORTED = "The model's code doesn't allow this layout", _NOTHING
     DIFFERS = "The output differed from the padded one on a real batch", _NOTHING
     RANDOMNESS = (
-        "Dropout or noise is active, and each row must draw its own",
+        "Dropout or noise is active, and a loss that may compare rows needs a draw for each",
         "Set lora_dropout=0, or turn the model's dropout off",
+    )
+    SEES_EACH_BATCH = (
+        "Your code could read a gradient or move a weight between the batches of a step",
+        "Without that code, batches share their passes",
+    )
+    UNEXPECTED_CALL = (
+        "The model wasn't called with a batch as it came, or not in the mode of the batch before",
+        "Change the batches in the collator, and not in the loss",
+    )
+    ONE_BATCH_AT_A_TIME = (
+        "The set-up needs each batch's backward pass before the next batch",
+        "Put more rows in a batch, and accumulate less",
     )
     OWN_HEAD = (
         "The head or its loss is custom code, or a hook sits between it and the backbone",

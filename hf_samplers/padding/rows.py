@@ -32,7 +32,7 @@ _MIXING = (nn.modules.conv._ConvNd, nn.RNNBase, nn.MultiheadAttention, nn.Embedd
 def position_wise(module: nn.Module) -> Iterator[nn.Module]:
     """The largest parts that look as if they treat each position alone. The checks judge that."""
     for child in module.children():
-        parts = list(child.modules()) if _takes_one_argument(type(child)) else []
+        parts = list(child.modules()) if _takes_one_argument(type(child).forward) else []
         is_block = sum(map(is_linear, parts)) > 1
         if is_linear(child) or (is_block and not any(isinstance(one, _MIXING) for one in parts)):
             yield child
@@ -41,8 +41,8 @@ def position_wise(module: nn.Module) -> Iterator[nn.Module]:
 
 
 @cache
-def _takes_one_argument(kind: type[nn.Module]) -> bool:
-    spec = inspect.getfullargspec(kind.forward)
+def _takes_one_argument(forward: Any) -> bool:
+    spec = inspect.getfullargspec(forward)
     return len(spec.args) == 2 and not (spec.varargs or spec.varkw or spec.kwonlyargs)
 
 

@@ -44,7 +44,7 @@ class Selection:
 
     def take(self, states: States) -> Tensor:
         self.states = states
-        tokens = np.append(states.token_map.slot[self.chosen], 0).astype(np.int64)
+        tokens = np.append(states.token_map.slot[self.chosen].clip(0), 0).astype(np.int64)
         return states.packed.index_select(0, upload(tokens, states.packed.device))[None]
 
     def labels_at(self, places: np.ndarray | None = None) -> dict[str, Tensor]:
@@ -97,7 +97,9 @@ class HeadCall:
         """Logits, whose values at the other positions follow when someone needs them."""
         chosen, expected = self.selection.chosen, self.selection.expected
         states = self.selection.states
-        slot = np.where(chosen, chosen.cumsum().reshape(chosen.shape) - 1, -1)
+        slot = np.where(
+            chosen & ~states.token_map.skipped, chosen.cumsum().reshape(chosen.shape) - 1, -1
+        )
         missing = np.where(states.skipped, BACKBONE, HEAD) * ~(
             chosen if expected is None else expected
         )

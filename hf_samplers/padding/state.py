@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from .ahead import Ahead
 from .history import History
 from .host import HostCopies
 from .missing import BACKBONE
@@ -92,6 +93,8 @@ class SkipState:
     is_own_loop: bool = True  # else a trainer's, which shows where a batch ends
     observes: bool = False  # whether a reader's first batch runs padded, to learn what it needs
     has_tested_loss: bool = False
+    is_row_wise: bool = False  # whether that loss adds up terms of one row each
+    ahead: Ahead | None = None
     is_tested: bool = False  # whether no other code gets the outputs of the present call
     has_drawn: bool = False  # whether a pass has drawn without gradients, and so may be repeated
     # The masks of such passes that ran padded to save a check, as their repeats then must.

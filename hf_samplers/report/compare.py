@@ -83,18 +83,34 @@ def plain_swap(lengths: np.ndarray, settings: Settings) -> Outcome:
     return planned(lengths, balanced)
 
 
-def shared_prefixes(batches: Batches, read_tokens: ReadTokens, max_length: Any) -> float:
-    """The share of the tokens that is saved by computing a batch's common prefixes once."""
-    total = repeated = 0
+def _distinct(sequences: list[Any]) -> int:
+    """In sorted order, a sequence shares its longest prefix with the one before it."""
+    pairs = pairwise(sorted(sequences))
+    agreeing = (np.equal(one[: len(other)], other[: len(one)]) for one, other in pairs)
+    return sum(map(len, sequences)) - sum(int(np.logical_and.accumulate(a).sum()) for a in agreeing)
+
+
+def shared_prefixes(
+    batches: Batches, settings: Settings, read_tokens: ReadTokens, max_length: Any
+) -> tuple[float, float]:
+    """The share of the tokens that a rank saves in a step: by default, and in one pass."""
+    steps: dict[tuple[int, int], list[list[Any]]] = {}
     for batch in np.flatnonzero((batches.starts < _PREFIX_ROWS) & (batches.sizes > 0)).tolist():
-        sequences = read_tokens(batches.batch(batch).tolist())
-        # In sorted order, a sequence shares its longest prefix with the one before it.
-        ordered = sorted(sequence[:max_length] for sequence in sequences)
-        total += sum(map(len, ordered))
-        for one, other in pairwise(ordered):
-            agree = np.equal(one[: len(other)], other[: len(one)])
-            repeated += int(np.logical_and.accumulate(agree).sum())
-    return repeated / total if total else 0.0
+        sequences = [one[:max_length] for one in read_tokens(batches.batch(batch).tolist())]
+        place = batch // settings.batches_per_step, batch % (settings.num_replicas or 1)
+        steps.setdefault(place, []).append(sorted(sequences))
+    room = total = computed = least = 0
+    for step in steps.values():
+        room = max(room, *(len(batch) * max(map(len, batch)) for batch in step))
+        passes: list[list[Any]] = [[]]
+        for rows in sorted(step):
+            if passes[-1] and _distinct(passes[-1] + rows) > room:
+                passes.append([])
+            passes[-1] += rows
+        whole = [sequence for batch in step for sequence in batch]
+        total, least = total + sum(map(len, whole)), least + _distinct(whole)
+        computed += sum(map(_distinct, passes))
+    return (1 - computed / total, 1 - least / total) if total else (0.0, 0.0)
 
 
 def with_budget(settings: Settings, budget: float) -> Settings:

@@ -132,12 +132,14 @@ def _notes_on_data(measured: Measurement, random: Outcome, max_length: float | N
             "longer answer, since both answers are padded together."
         )
     if measured.read_tokens:
-        share = shared_prefixes(random.plan, measured.read_tokens, max_length and int(max_length))
+        longest = max_length and int(max_length)
+        share, most = shared_prefixes(random.plan, random.settings, measured.read_tokens, longest)
+        more = f" With room for a step in max_tokens_per_pass it is {1 / (1 - most):.2f}×."
         notes.append(
-            f"Shared prefixes: in the stock Trainer's batches, {share:.0%} of the real tokens "
-            "repeat the start of another sequence. The plain swap computes those once if the model "
-            f"is causal and has no dropout, which is {1 / (1 - share):.2f}× less work on top of "
-            "the figures above."
+            f"Shared prefixes: in the stock Trainer's steps, {share:.0%} of the real tokens repeat "
+            "the start of another sequence in their pass. The plain swap computes those once if "
+            f"the model is causal, which is {1 / (1 - share):.2f}× less work on top of the figures "
+            f"above.{more if most > share else ''}"
         )
     if measured.is_padded:
         notes.append(

@@ -43,9 +43,12 @@ class SortishArgumentsMixin(Options):
         check_choice("loss_unit", self.loss_unit, LOSS_UNITS)
         check_bool("share_prefixes", self.share_prefixes)
         check_choice("skip_padding", self.skip_padding, LAYOUTS)
-        if isinstance(self.max_tokens_per_batch, str) and not finds_budget(self):
-            with suppress(ValueError):  # the command line gives text
-                self.max_tokens_per_batch = float(self.max_tokens_per_batch)
+        for name in ("max_tokens_per_batch", "max_tokens_per_pass"):
+            if isinstance(getattr(self, name), str):
+                with suppress(ValueError):  # the command line gives text
+                    setattr(self, name, float(getattr(self, name)))
+        if self.max_tokens_per_pass not in (None, 0, "auto"):
+            check_positive("max_tokens_per_pass", self.max_tokens_per_pass)
         budgets = ["max_tokens_per_batch"] * (not finds_budget(self))
         for name in (*budgets, "eval_max_tokens_per_batch", "tokens_per_step"):
             if getattr(self, name) is not None:

@@ -9,13 +9,15 @@ from transformers import Trainer
 from ..base.rng import fork_rng
 from ..base.snapshot import restoring
 from ..base.trusted import has_own_hook
-from ..batch import tensor_in
 from ..data.loader import StepLoader
 from ..data.tables import TableLoader, dry_run_batch
+from ..padding.ahead import Tokens, tokens_in
+from ..padding.calls import MASK
 from ..padding.costs import LEAST_SAVING
+from ..padding.host import HostCopies
 from ..padding.introspection import backbones_of, code_inside, is_causal
-from ..padding.token_map import map_tokens
 from .fields import option
+from .lookahead import calls_in
 from .skipping import why_padded
 
 _SAMPLED_STEPS = 8
@@ -48,18 +50,14 @@ def _slowest_ranks_tokens(loader: TableLoader, by: str | None) -> np.ndarray:
     steps = np.unique(np.linspace(0, max(0, len(plan) // size - 1), _SAMPLED_STEPS).astype(int))
     tokens = np.zeros((len(steps), 2))
     for number, step in enumerate(steps):
+        calls: list[Tokens] = []
         for index in range(step * size + world.rank, min((step + 1) * size, len(plan)), world.size):
             # A broken collator fails on the first real batch, with the error that Trainer gives.
             with suppress(Exception), fork_rng(0), restoring(dataset):
-                rows = plan.batch(index).tolist()
-                tokens[number] += _count_tokens(dry_run_batch(dataset, rows, other.collate_fn))
+                inputs = dry_run_batch(dataset, plan.batch(index).tolist(), other.collate_fn)
+                call = calls_in(inputs, HostCopies())[""]
+                if "pixel_values" not in inputs:
+                    calls.append({name: call[name] for name in ("input_ids", MASK)})
+        if calls:
+            tokens[number] = tokens_in(calls, shares=True), tokens_in(calls, shares=False)
     return world.gather_numbers(*tokens.ravel()).max(axis=0).reshape(-1, 2).sum(axis=0)
-
-
-def _count_tokens(inputs: Any) -> tuple[int, int]:
-    ids, mask = tensor_in(inputs, "input_ids"), tensor_in(inputs, "attention_mask")
-    if ids is None or mask is None or mask.ndim != 2 or "pixel_values" in inputs:
-        return 0, 0
-    real = mask.cpu().numpy() != 0
-    columns = np.broadcast_to(np.arange(real.shape[1]), real.shape)
-    return map_tokens(real, inputs=[ids.cpu().numpy(), columns])[0].tokens, int(real.sum())

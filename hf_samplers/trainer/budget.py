@@ -44,7 +44,7 @@ def find_budget(trainer: Trainer, loader: TableLoader) -> float:
     """Call it on every rank, before the model is wrapped, so that a rank can fail alone."""
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or model_has_dtensor(trainer.model):
         raise ValueError(
-            'max_tokens_per_batch="auto" can\'t be used with a sharded model, whose ranks would '
+            'A size of "auto" can\'t be used with a sharded model, whose ranks would '
             "hang when one runs out of memory. Set a number."
         )
     table, world = loader.planner.table, loader.world

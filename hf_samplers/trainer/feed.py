@@ -29,6 +29,7 @@ from .run_state import RunState
 from .startup import RunFacts, plan_run
 from .trl_logs import BatchCounts
 
+Order = Callable[[list[Any]], list[int]]  # from a step's batches, on the host
 _COUNTING = ("get_batch_samples", "_get_num_items_in_batch")
 
 
@@ -185,12 +186,14 @@ class StepFeed(TrainerCallback):
             if (bar := getattr(callback, "training_bar", None)) is not None:
                 bar.total = state.max_steps
 
-    def around_fetch(self, fetch: Callable[..., Any]) -> Callable[..., Any]:
-        """The trainer's `get_batch_samples`, which then also weighs the step that it returns."""
+    def around_fetch(self, fetch: Callable[..., Any], order: Order) -> Callable[..., Any]:
+        """The trainer's `get_batch_samples`, which then also orders and weighs its step."""
         self.in_passes = False
-        return partial(self._fetch, fetch)
+        return partial(self._fetch, fetch, order)
 
-    def _fetch(self, fetch: Callable[..., Any], batches: Any, count: int, device: Any) -> Any:
+    def _fetch(
+        self, fetch: Callable[..., Any], order: Order, batches: Any, count: int, device: Any
+    ) -> Any:
         self.step, self._taken, generators = None, [], GlobalGenerators.capture(device)
         samples, items = fetch(batches, count, device)
         if self._taken:
@@ -198,7 +201,11 @@ class StepFeed(TrainerCallback):
             taken = tuple(one.batches[0] for one in self._taken)
             self.step, self.generators = replace(self._taken[0], batches=taken), generators
             returned = _as_returned(self.step, samples) if self._has_own_fetch else self.step
-            self._open(self.step, returned)
+            numbers = order([batch.inputs for batch in returned.batches])
+            samples = [samples[number] for number in numbers]
+            self._open(
+                self.step, replace(returned, batches=tuple(returned.batches[n] for n in numbers))
+            )
             if not self._has_told and self.run.loader.settings.stock_steps:
                 line = self.weighter.difference(self._trainer, items)
                 self._has_told = line is not None
@@ -216,7 +223,8 @@ class StepFeed(TrainerCallback):
             raise ValueError(next(filter(None, world.gather(error))))
         counts = numbers[:, 2:]
         self._meter.add_rows(numbers[:, 1].sum(), has_labels=bool(counts.any()))
-        self._counts.add("train", np.sum(counts, axis=0).tolist())
+        if not loader.settings.stock_steps:
+            self._counts.add("train", np.sum(counts, axis=0).tolist())
         self.weighter.open(step, counts)
         self.in_passes = True
 

@@ -123,10 +123,16 @@ class Options:
         "unweighted. auto tries a library's loss in dry runs, and your own only under a budget.",
         LOSS_UNITS,
     )
+    max_tokens_per_pass: float | str | None = _option(
+        None,
+        "The most distinct tokens of a step's batches that one pass of the backbone computes. "
+        "Unset: as many as the largest batch has positions. auto finds what fits in memory, and "
+        "0 gives each batch a pass of its own.",
+    )
     share_prefixes: bool = _option(
         True,
-        "Whether a causal model computes a prefix once for all rows of a batch that start with it, "
-        "where that is exact and faster.",
+        "Whether a causal model computes a prefix once for all rows of a pass that start with it. "
+        "Under dropout they share its masks, if the loss is a library's sum over rows.",
     )
 
 

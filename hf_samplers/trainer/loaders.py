@@ -27,7 +27,7 @@ from ..lengths.sources import measure, stored_lengths
 from ..lengths.units import LENGTH, TOKENS, warn_of_saved_column
 from ..planning.planner import fingerprint_of
 from ..planning.sampling.mixture import Sources
-from ..planning.settings import Settings
+from ..planning.settings import MAX_LENGTH, Settings
 from ..planning.table import UnknownLengths
 from .checkpoints import SavedRun
 from .fields import option
@@ -109,7 +109,8 @@ class LoaderFactory:
 
     def for_search(self, dataset: Any) -> Any:
         """The training rows, with no budget yet."""
-        settings = replace(training_settings(self.args), max_shapes=None)
+        unbounded = {"strategy": "token_budget", "max_tokens": MAX_LENGTH, "batch_size": None}
+        settings = replace(training_settings(self.args), max_shapes=None, **unbounded)  # type: ignore[arg-type]
         return self._build(dataset, settings, training=True)
 
     def for_evaluation(

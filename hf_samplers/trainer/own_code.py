@@ -36,10 +36,18 @@ def has_own_loss(trainer: Trainer, evaluating: bool = False) -> bool:
     )
 
 
-def has_tested_loss(trainer: Trainer, evaluating: bool = False) -> bool:
+def loss_name(trainer: Trainer) -> str:
     kind = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
-    is_listed = f"{kind.__module__}.{kind.__qualname__}.compute_loss" in TESTED_LOSSES
-    return is_listed and not has_own_loss(trainer, evaluating)
+    return f"{kind.__module__}.{kind.__qualname__}.compute_loss"
+
+
+def has_tested_loss(trainer: Trainer, evaluating: bool = False) -> bool:
+    return loss_name(trainer) in TESTED_LOSSES and not has_own_loss(trainer, evaluating)
+
+
+def has_own_step(trainer: Trainer) -> bool:
+    owners = (trainer, *type(trainer).__mro__)
+    return any(is_own(vars(owner).get("training_step")) for owner in owners)
 
 
 def has_own_rows(trainer: Trainer) -> bool:

@@ -17,6 +17,7 @@ from ..padding.host import HostCopies
 from ..padding.origins import settle
 from ..padding.state import Work
 from .feed import StepFeed
+from .lookahead import Lookahead
 from .meter import Meter, padded_work
 from .own_code import has_tested_loss
 from .record import tell
@@ -41,13 +42,14 @@ class StepRunner:
         self._has_run = False
         self.history_before: dict[str, Any] = {}  # while a step runs
         self._state.has_tested_loss = has_tested_loss(trainer)
+        self._lookahead = Lookahead(trainer, dispatcher)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         trainer = self._trainer
         fetch, self._training_step = trainer.get_batch_samples, trainer.training_step
         if self._feed is not None:
-            fetch = self._feed.around_fetch(fetch)
+            fetch = self._feed.around_fetch(fetch, self._lookahead.order)
         methods = {"get_batch_samples": partial(self._fetch, fetch), "training_step": self._train}
         with ExitStack() as stack:
             stack.enter_context(overriding(trainer, **methods))
@@ -61,20 +63,25 @@ class StepRunner:
         self._meter.start_step()
         if self._feed is not None:
             self._feed.run.loader.shapes.skips_padding = self._dispatcher.skips_through_head
+        before = state.history.to_dict()
         samples, items = fetch(*args, **kwargs)
         self._size, self._done, self._work = len(samples), 0, Work()
         step = trainer.state.global_step
         state.period = (step + 1).bit_length()
         state.horizon = len(samples) * (min(2**state.period - 1, trainer.state.max_steps) - step)
         state.checks_any_batch = not self._has_run and state.options.is_named
-        self.history_before = state.history.to_dict() if samples else {}
+        self.history_before = before if samples else {}
+        feed = self._feed
+        self._lookahead.begin_step(
+            samples, [feed and feed.batch(n).inputs for n in range(self._size)]
+        )
         return samples, items
 
     def _train(self, model: nn.Module, inputs: Any, *rest: Any) -> torch.Tensor:
         state, feed, index = self._state, self._feed, self._done
         batch = feed.batch(index) if feed else None
         state.host, state.work = HostCopies(batch and batch.inputs, inputs), Work()
-        with overriding(self._dispatcher, is_active=True):
+        with overriding(self._dispatcher, is_active=True), self._lookahead.running(index):
             if feed is None:
                 loss = self._training_step(model, inputs, *rest)
             else:

@@ -15,6 +15,7 @@ from ..base.rng import GlobalGenerators
 from ..data.loader import StepLoader
 from ..data.world import check_launch
 from ..lengths.rows import RowLength
+from ..padding.history import History
 from ..planning.settings import Settings
 from . import own_loader, setups
 from .budget import find_budget
@@ -26,6 +27,7 @@ from .fields import option
 from .generation import Generation
 from .hooks import check_hooks
 from .loaders import LoaderFactory, world_of
+from .lookahead import ROOM
 from .memory import MemoryGuard, can_lower
 from .meter import Meter
 from .options import chooses_rows, finds_budget, strategy_of
@@ -53,7 +55,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         check_hooks()
         self._loaders = LoaderFactory(self, self._without_unused_columns, length_function)
         self._batch_counts, self._memory_guard = BatchCounts(self), MemoryGuard()
-        self._saved = SavedRun()
+        self._saved, self._room = SavedRun(), 0
         self._rules: LossRules | None = None
         self._skipping = Skipping(self)
         self._meter, self._has_told_of_means = Meter(), False
@@ -123,16 +125,21 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             pending()
             self._memory_guard.adopt(self.args, self._saved.run)
             if finds_budget(self.args):
-                rows = world_of(self).agree(
-                    partial(self._loaders.for_search, dataset), lambda _: {}
-                )
-                self.args.max_tokens_per_batch = find_budget(self, rows)
+                self.args.max_tokens_per_batch = self._largest_budget(dataset)
                 tell(
                     self, f"max_tokens_per_batch={self.args.max_tokens_per_batch:g} fits in memory."
                 )
+            if option(self.args, "max_tokens_per_pass") == "auto":
+                self._room = History(**self._saved.run.get("checks", {})).highest(ROOM)
+                self._room = self._room or int(self._largest_budget(dataset))
+                tell(self, f"max_tokens_per_pass={self._room} fits in memory.")
             setups.derive_accumulation(self, world_of(self).size)
             setups.check_evaluation_sets(self, world_of(self))
         return pending is not None
+
+    def _largest_budget(self, dataset: Any) -> float:
+        rows = world_of(self).agree(partial(self._loaders.for_search, dataset), lambda _: {})
+        return find_budget(self, rows)
 
     # Training
 
@@ -162,6 +169,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         why_padded(self)  # raises now for a layout that can't be used
         self._rules = LossRules(self, world_of(self), self._saved.run)
         self._skipping = Skipping(self, self._saved.run.get("checks"))
+        self._skipping.history.record(ROOM, self._room)
         self._meter = Meter()
         self._feed = self._before_loading = self._epoch_start = None
         if not isinstance(dataloader, StepLoader):

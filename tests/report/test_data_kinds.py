@@ -217,6 +217,7 @@ def test_shared_prefixes_are_counted_within_each_batch(tokenizer):
     assert prefix_share(rows, batch_size=5, max_length=2) == 60
     assert prefix_share(rows, batch_size=1) == 0
     assert prefix_share(PADDED[:1] * 8, batch_size=4) == 75
+    assert prefix_share(PADDED[:1] * 8, batch_size=1, accumulation_steps=4) == 75
     assert prefix_share(WORDS) is None
     # Alone in its batch, a pair shares its start token and its prompt.
     text = [{"prompt": "w3 w3", "chosen": " w4", "rejected": " w5"}] * 3

@@ -18,7 +18,7 @@ def _with_liger():
     os.environ["TRITON_INTERPRET"] = "1"
     model = partial(c.build, vocab_size=m.VOCABULARY, pad_token_id=0, num_hidden_layers=1)
     options = {"use_liger_kernel": True, "per_device_train_batch_size": 4, "max_steps": 3}
-    options["liger_kernel_config"] = {"rms_norm": False}  # the interpreter can't run that one
+    options["liger_kernel_config"] = {"rms_norm": False, "swiglu": False}  # beyond the interpreter
     stock, ours = (
         p.run(p.build(kind, model, **options)) for kind in (tf.Trainer, p.with_mixin(tf.Trainer))
     )

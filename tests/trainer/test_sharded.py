@@ -174,6 +174,25 @@ def test_no_more_is_gathered_at_once_than_in_the_stock_run(setup, name, layout, 
 
 
 @in_new_processes
+def _running_ahead(setup, folder):
+    data = [{"input_ids": ROWS[0] * 3 + ids[:9], "labels": ROWS[0] * 3 + ids[:9]} for ids in ROWS]
+    build = partial(p.build, model=LLAMA, data=data)
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6}
+    stock, ours = (
+        run(setup, kind, build, folder, max_tokens_per_pass=150, **options)[0]
+        for kind in (tf.Trainer, p.with_mixin(tf.Trainer))
+    )
+    p.assert_same(ours, stock)
+    return np.median(ours.positions / stock.positions)
+
+
+@pytest.mark.parametrize("setup", [one if one == "zero2" else slow(one) for one in SETUPS])
+def test_one_pass_serves_several_batches_except_under_fsdp(setup, tmp_path):
+    for share in on_ranks(2, _running_ahead, setup, tmp_path):
+        assert share == 1 if "fsdp" in setup else share < 0.6
+
+
+@in_new_processes
 def _evaluated_and_resumed(setup, folder):
     build = partial(p.build, model=LLAMA, data=TEXT, others=partial(dict, eval_dataset=p.TEXT))
     options = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
