@@ -244,7 +244,7 @@ class _Part(torch.autograd.Function):
                 torch.is_grad_enabled(),
             )
             options = {"retain_graph": True, "create_graph": again, "allow_unused": True}
-            found = torch.autograd.grad(packed, ctx.weights, whole, **options)  # type: ignore[call-overload]
+            found = torch.autograd.grad(packed, ctx.weights, whole, **options)
         return None, None, None, None, None, *found
 
 

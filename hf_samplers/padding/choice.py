@@ -176,7 +176,7 @@ class LayoutChooser:
         return True
 
     def _pay(self, tokens: int, call: Call, layout: Layout, is_regular: bool) -> None:
-        """A regular check may be paid by the batches ahead, and any other only by those so far."""
+        """The batches ahead may pay for a regular check or a joint pass's, and for no other."""
         state = self._state
         layers = getattr(self._module.config, "num_hidden_layers", None) or 1
         is_brief = tokens * layers * self.weights_per_layer < costs.FREE_CHECK
@@ -184,7 +184,7 @@ class LayoutChooser:
         is_free = is_regular and is_brief and (is_training or state.is_own_loop)
         cost = 0 if is_free or state.options.is_forced or state.checks_any_batch else tokens
         batches = max(1, state.horizon // max(1, len(call.sizes)))
-        ahead = self._saving(call, layout) * (batches if is_regular else 1)
+        ahead = self._saving(call, layout) * (batches if is_regular or call.sizes else 1)
         if not self._sharding.ranks.any(not cost or cost <= state.history.credit + ahead):
             if self._module.training and not torch.is_grad_enabled():
                 state.unpaid.add(call.mask.tobytes())
@@ -197,5 +197,7 @@ class LayoutChooser:
 
     def _saving(self, call: Call, layout: Layout) -> int:
         """In tokens of a forward pass. The backward pass costs two more."""
-        saved = max(0, self._stock_cost(call) - (1 + costs.OVERHEAD) * sum(layout.passes))
+        removed = sum(call.sizes or [call.mask.size]) - sum(layout.passes)
+        overhead = min(removed, costs.OVERHEAD * sum(layout.passes))
+        saved = max(0, self._stock_cost(call) - sum(layout.passes) - overhead)
         return int(saved) * (3 if torch.is_grad_enabled() else 1)

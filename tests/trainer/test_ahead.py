@@ -233,10 +233,10 @@ def test_trls_trainers_run_fewer_passes(name, tmp_path):
 def test_grpos_reference_model_scores_its_completions_in_one_pass(tmp_path):
     from hf_samplers.trl import GRPOConfig, GRPOTrainer
 
-    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "max_steps": 3}
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "max_steps": 7}
     trainer = trl_trainer(
         GRPOTrainer, GRPOConfig, "GRPO", tmp_path, max_tokens_per_pass=999, **options
     )
     counter = p.BySteps(m.first_linear(trainer.ref_model), in_any_pass=True)
     trainer.add_callback(counter)
-    assert p.run(trainer).positions[2] >= counter.steps[2] > 0
+    assert p.run(trainer).positions[6] >= counter.steps[6] > 0
