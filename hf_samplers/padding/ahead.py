@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from .calls import FOR_THE_LOSS, MASK, Call, scored_padding
 from .host import HostCopies, upload
 from .origins import Frozen
 from .reasons import Reason, Unsupported
-from .token_map import NO_TOKEN, TokenMap, map_tokens
+from .token_map import NO_TOKEN, TokenMap
 
 Tokens = dict[str, np.ndarray]  # a call's inputs for each position, by name
 TAKES_A_GRADIENT = Unsupported(Reason.SEES_EACH_BATCH, "your loss takes a gradient itself")
@@ -34,20 +35,35 @@ def joined(calls: Sequence[Tokens]) -> Tokens:
     return {name: pad_and_join(own, 0).numpy() for name, own in parts.items()}
 
 
+def _rows_of(call: Tokens) -> list[np.ndarray]:
+    """For each real position of each row, all that decides what it computes."""
+    columns = np.broadcast_to(np.arange(call[MASK].shape[1]), call[MASK].shape)
+    inputs = np.stack([columns, *(call[name] for name in sorted(call))], axis=-1)
+    return [row[mask != 0] for row, mask in zip(inputs, call[MASK], strict=True)]
+
+
+def _distinct(rows: list[np.ndarray]) -> int:
+    total = sum(map(len, rows))
+    for one, other in pairwise(sorted(rows, key=np.ndarray.tobytes)):
+        differs = (one[: len(other)] != other[: len(one)]).any(axis=1)
+        total -= int(differs.argmax()) if differs.any() else len(differs)
+    return total
+
+
 def tokens_in(calls: Sequence[Tokens], shares: bool) -> int:
     """What one pass for these calls computes."""
     if not shares:
         return sum(int(one[MASK].sum()) for one in calls)
-    whole = joined(calls)
-    mask = whole.pop(MASK) != 0
-    columns = np.broadcast_to(np.arange(mask.shape[1]), mask.shape)
-    return map_tokens(mask, inputs=[*whole.values(), columns])[0].tokens
+    return _distinct([row for call in calls for row in _rows_of(call)])
 
 
 def fitting(calls: Sequence[Tokens], shares: bool, room: float) -> int:
     """How many of the first calls one pass has room for."""
-    counts = range(2, len(calls) + 1)
-    return 1 + bisect_right(counts, room, key=lambda count: tokens_in(calls[:count], shares))
+    size = 2
+    while size < len(calls) and tokens_in(calls[:size], shares) <= room:
+        size *= 2
+    counts = range(size // 2 + 1, min(size, len(calls)) + 1)
+    return size // 2 + bisect_right(counts, room, key=lambda n: tokens_in(calls[:n], shares))
 
 
 def merged(call: Call, calls: Sequence[Tokens], shifts: bool) -> Call:

@@ -84,6 +84,17 @@ class BucketedAttention:
                     _Bucket(own, places, _padded(segments.cu_seq_k, own, step), is_square)
                 )
 
+        # Long segments that share nothing run where they lie, which saves all gathers.
+        each = call_cost / features
+        cost = sum(one.keys.size * (one.queries.shape[1] + 64) + each for one in self.buckets)
+        is_apart = step == 1 and np.array_equal(segments.key_token, np.arange(queries.sum()))
+        self._is_in_place = is_apart and (keys.astype(float) ** 2 + each).sum() < cost
+        if self._is_in_place:
+            rows = np.split(segments.key_token, segments.cu_seq_q[1:-1])
+            self.buckets = [
+                _Bucket(np.array([n]), r[None], r[None], True) for n, r in enumerate(rows)
+            ]
+
     @cached_property
     def _indices(self) -> tuple[Tensor, ...]:
         """Gathers for the buckets' queries, for their keys, and back from their outputs."""
@@ -104,7 +115,7 @@ class BucketedAttention:
         options = pattern, is_needed, query.dtype, hidden
         if options not in self._masks:
             self._masks[options] = [self._mask(bucket, *options) for bucket in self.buckets]
-        query_index, key_index, output_index = self._indices
+        query_index, key_index, output_index = [None] * 3 if self._is_in_place else self._indices
         inputs = zip(
             _split(query, query_index, [bucket.queries for bucket in self.buckets]),
             _split(key, key_index, [bucket.keys for bucket in self.buckets]),
@@ -114,7 +125,7 @@ class BucketedAttention:
         )
         outputs = [attention(*bucket).flatten(0, 1) for bucket in inputs]
         joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        return joined.index_select(0, output_index)
+        return joined if output_index is None else joined.index_select(0, output_index)
 
     def _mask(
         self, bucket: _Bucket, pattern: Pattern, is_needed: bool, dtype: torch.dtype, hidden: float
@@ -154,9 +165,12 @@ def _band(bucket: _Bucket, counts: Tensor, left: int, dtype: torch.dtype) -> Ten
     return row.unfold(1, keys, 1)[:, None, :queries]
 
 
-def _split(states: Tensor, index: Tensor, places: list[np.ndarray]) -> list[Tensor]:
+def _split(states: Tensor, index: Tensor | None, places: list[np.ndarray]) -> list[Tensor]:
     """One gather for all buckets, since each would otherwise get a gradient for every token."""
-    parts = states.index_select(0, index).split([own.size for own in places])
+    sizes = [own.size for own in places]
+    if index is None and len(states) > sum(sizes):  # the tokens after them attend to nothing
+        states = states[: sum(sizes)]
+    parts = (states if index is None else states.index_select(0, index)).split(sizes)
     return [
         part.unflatten(0, own.shape).transpose(1, 2)
         for part, own in zip(parts, places, strict=True)

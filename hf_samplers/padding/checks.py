@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..base.dry_run import NoRandomness, dry_run, in_eval_mode, perturbed_weights
 from ..base.snapshot import is_whole
+from ..batch import pad_and_join
 from .calls import MASK, Call, row_ends
 from .host import upload
 from .introspection import Sharding, has_capacity, has_experts
@@ -84,7 +85,8 @@ class BackboneCheck:
         with dry_run(self._module) as self._snapshot, torch.no_grad(), in_eval_mode(hiding):
             rows = _telling_rows(call, whole)
             pair = call.select(rows)
-            stock = self._stock_rows(pair, is_cramped=call.mask.sum() < pair.mask.size)
+            is_cramped = bool(call.sizes) or call.mask.sum() < pair.mask.size
+            stock = self._stock_rows(pair, is_cramped, cuts=bool(call.sizes))
             floor = self._mode.tolerance(call.device)
             if is_regular or floor > _HALF_PRECISION:
                 # An adapter that starts at zero would show nothing yet.
@@ -124,12 +126,17 @@ class BackboneCheck:
     def _stock(self, call: Call) -> list[Tensor]:
         return self._pass(partial(self._forward, **call.arguments), call.needed)
 
-    def _stock_rows(self, pair: Call, is_cramped: bool) -> list[Tensor]:
-        """One row at a time if two padded ones are more than the batch's real tokens."""
+    def _stock_rows(self, pair: Call, is_cramped: bool, cuts: bool) -> list[Tensor]:
+        """One row at a time if two padded ones are more than the batch's real tokens.
+
+        The rows of several batches were never padded to one width, so for those it `cuts` that.
+        """
         if not self._ranks.any(is_cramped) or Card.of(pair.device).is_accelerator:
             return self._stock(pair)
-        rows = [self._stock(pair.select(np.array([row]))) for row in (0, pair.rows - 1)]
-        return [torch.cat(values[: pair.rows]) for values in zip(*rows, strict=True)]
+        widths = np.minimum(row_ends(pair.needed) + 1, pair.width) * cuts
+        widths[widths.argmax()] = 0  # which keeps the whole width
+        rows = [self._stock(pair.select(np.array([n]), widths[n])) for n in (0, pair.rows - 1)]
+        return [pad_and_join(values[: pair.rows], 0) for values in zip(*rows, strict=True)]
 
     def _ours(self, call: Call, layout: Layout, rows: np.ndarray) -> list[Tensor]:
         def unpack(_: str, packed: Tensor) -> Tensor:

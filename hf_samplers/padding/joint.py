@@ -149,7 +149,7 @@ class JointRunner(BackboneRunner):
 
 
 def _note_room(state: SkipState, inputs: list[Tokens], room: float) -> None:
-    if "room" in state.notes.lines or state.history.refused:
+    if "room" in state.notes.lines or state.history.refused or state.period > 2:
         return
     least, now, rest = tokens_in(inputs, shares=True), 0, inputs
     while rest:
