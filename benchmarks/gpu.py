@@ -187,10 +187,62 @@ def measure(name: str, lengths: np.ndarray, options: argparse.Namespace) -> list
     return lines
 
 
+def recipe(lengths: np.ndarray, options: argparse.Namespace) -> list[list]:
+    """SFT under one prompt as most recipes run it: LoRA with dropout, checkpointing, 1 × 8 rows."""
+    import peft
+    import trl
+    from tokenizers import Tokenizer, models
+
+    from hf_samplers import trl as ours
+
+    model, longest, _ = build("llama", options.small, options.attention)
+    lengths = np.clip(lengths[: 8 * options.steps], 2, longest // 2).astype(int)
+    data, on_gpu = make_rows(lengths, model.config, longest // 2), torch.cuda.is_available()
+    words = Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>"))
+    tokenizer = tf.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="<pad>"
+    )
+    methods = {
+        "TRL": {},
+        "TRL, padding_free": {"padding_free": True, "max_length": None},
+        "TRL, packing": {"packing": True, "max_length": longest},
+        "default": {},
+        "max_tokens_per_pass": {"max_tokens_per_pass": 8 * longest},
+    }
+    lines = []
+    for method, own in methods.items():
+        gc.collect()
+        clock, library = SecondEpoch(), trl if method.startswith("TRL") else ours
+        sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+        quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": not on_gpu}
+        with tempfile.TemporaryDirectory() as folder:
+            args = library.SFTConfig(
+                folder, num_train_epochs=2, bf16=on_gpu, **sizes, **quiet, **own
+            )
+            lora = peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear")
+            trainer = library.SFTTrainer(
+                copy.deepcopy(model),
+                args,
+                train_dataset=data,
+                processing_class=tokenizer,
+                peft_config=lora,
+                callbacks=[clock],
+            )
+            trainer.remove_callback(tf.PrinterCallback)
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            whole = trainer.train().metrics["train_runtime"]
+        memory = f"{torch.cuda.max_memory_allocated() / 2**20:,.0f}" if on_gpu else "–"
+        speed = sum(map(len, data["input_ids"])) / clock.seconds
+        difference = "other steps" if "packing" in own else "other dropout masks"
+        lines.append(["recipe", method, f"{speed:,.0f}", f"{whole:.1f}", memory, difference])
+    return lines
+
+
 def main(argv: list[str] | None = None) -> list[list]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", help="a CSV file of lengths")
-    names = ["bert", "llama", "prompt", "compiled"]
+    names = ["bert", "llama", "prompt", "compiled", "recipe"]
     parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=16, help="in an epoch")
     parser.add_argument("--attention", default="sdpa", help="or flash_attention_2")
@@ -203,7 +255,9 @@ def main(argv: list[str] | None = None) -> list[list]:
     lengths = rng.lognormal(3 if options.small else 5.3, 1, 100_000)
     if options.data:
         lengths = rng.permutation(next(iter(read_sets(options.data).values()))[0])
-    lines = [line for name in options.models for line in measure(name, lengths, options)]
+    lines = []
+    for name in options.models:
+        lines += recipe(lengths, options) if name == "recipe" else measure(name, lengths, options)
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else processor()
     print(f"{card}; torch {torch.__version__}; lengths: {options.data or 'log-normal'}\n")
     header = ["model", "method", "real tokens/s, second epoch", "whole run, s", "peak MiB"]
