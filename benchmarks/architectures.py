@@ -4,7 +4,8 @@
 
 Each model has two layers of width 32 and random weights, and runs in float32 without dropout.
 `skip_padding` sees one batch, and the gradient is taken on another with longer rows. That is done
-with padding on the right, with padding on the left, and with a prefix that all rows share.
+with padding on the right, with padding on the left, and with a prefix that all rows share. Work is
+the multiply-adds of the linear layers in that last batch.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import warnings
 import torch
 import transformers
 from tables import print_table
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
 from hf_samplers import skip_padding
@@ -51,7 +53,42 @@ LINEAR_ATTENTION = {
 }
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 ESM = {"mask_token_id": 4, "position_embedding_type": "rotary", "token_dropout": True}
+STATE_SPACE = {
+    "mamba_n_heads": 8,
+    "mamba_num_heads": 8,
+    "mamba_d_head": 8,
+    "mamba_head_dim": 8,
+    "mamba_d_state": 8,
+    "ssm_state_size": 8,
+    "mamba_chunk_size": 16,
+    "chunk_size": 16,
+    "mamba_d_ssm": 64,
+    "n_groups": 1,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0}
+ROPE_3D = {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1]}}
+WINDOWS = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+SHARED_KEYS = WINDOW | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+VISION = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "image_size": 8, "patch_size": 4}
 MODELS = {
+    # These options are the text model's.
+    "ImageTextToText": {
+        "gemma3": WINDOWS,
+        "gemma4": SHARED_KEYS,
+        "llava": {},
+        "mistral3": {},
+        "qwen3_5": LINEAR_ATTENTION | ROPE_3D,
+        "qwen3_5_moe": LINEAR_ATTENTION | ROPE_3D,
+        "qwen3_vl": ROPE_3D,
+    },
     "CausalLM": {
         "bloom": {},
         "codegen": {},
@@ -66,6 +103,7 @@ MODELS = {
             "first_k_dense_replace": 1,
         },
         "falcon": {},
+        "falcon_h1": {name: own for name, own in STATE_SPACE.items() if name != "layer_types"},
         "gemma": {},
         "gemma2": WINDOW,
         "gemma3_text": WINDOW,
@@ -76,6 +114,7 @@ MODELS = {
         "gpt_oss": WINDOW,
         "gptj": {},
         "granite": {},
+        "granitemoehybrid": STATE_SPACE,
         "lfm2": {"layer_types": ["conv", "full_attention"]},
         "llama": {},
         "llama4_text": {"attention_chunk_size": 16},
@@ -83,6 +122,7 @@ MODELS = {
         "mistral": WINDOW,
         "mixtral": BALANCED,
         "mpt": {},
+        "nemotron_h": STATE_SPACE | {"layer_types": ["linear_attention", "full_attention", "mlp"]},
         "olmo2": {},
         "olmoe": BALANCED,
         "opt": {},
@@ -114,6 +154,7 @@ MODELS = {
     "MaskedLM": {"bert": {}, "esm": ESM, "modernbert": {"local_attention": 16}, "roberta": {}},
     "TokenClassification": {"bert": {"num_labels": VOCABULARY}},
     "QuestionAnswering": {"bert": {}},
+    "CTC": {"wav2vec2-bert": {"feature_projection_input_dim": 8, "output_hidden_size": 32}},
     "Seq2SeqLM": {
         "bart": SEQ2SEQ,
         "m2m_100": SEQ2SEQ,
@@ -130,14 +171,27 @@ MODELS = {
 }
 
 
-def build(kind: str, head: str, options: dict) -> torch.nn.Module:
-    default = AutoConfig.for_model(kind)
+def small(default: transformers.PreTrainedConfig, options: dict) -> dict:
     known = default.to_dict()
     sizes = {default.attribute_map.get(name, name): size for name, size in SIZES.items()}
     sizes = {name: size for name, size in sizes.items() if name in known}
     still = {name: 0.0 for name in known if "drop" in name and isinstance(known[name], float)}
+    return sizes | still | options
+
+
+def build(kind: str, head: str, options: dict) -> torch.nn.Module:
+    default = AutoConfig.for_model(kind)
+    if head == "ImageTextToText":
+        parts = {"text_config": options, "vision_config": VISION}
+        given = {
+            name: type(part)(**small(part, own))
+            for name, own in parts.items()
+            if (part := getattr(default, name))
+        }
+    else:
+        given = small(default, options)
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **sizes | still | options)
+    config = AutoConfig.for_model(kind, **given)
     return getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
 
 
@@ -151,6 +205,10 @@ def make_batch(head: str, lengths: list[int], side: str, prefix: int) -> dict:
     batch = {"input_ids": ids.where(real, 1), "attention_mask": real.long()}
     if head == "SequenceClassification":
         return batch | {"labels": sizes % 2}
+    if head == "CTC":
+        frames = torch.randn(*real.shape, 8) * real[..., None]
+        labels = ids[:, :1].where(real[:, :1], 3)
+        return {"input_features": frames, "attention_mask": real.long(), "labels": labels}
     if head == "QuestionAnswering":
         return batch | {"start_positions": sizes // 3, "end_positions": sizes // 2}
     labels = ids.where(real, -100)
@@ -158,31 +216,44 @@ def make_batch(head: str, lengths: list[int], side: str, prefix: int) -> dict:
 
 
 def gradient(model: torch.nn.Module, batch: dict) -> torch.Tensor:
-    torch.manual_seed(0)
+    transformers.set_seed(0)
     model(**batch).loss.backward()
     return torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])
 
 
 def run(kind: str, head: str, options: dict, side: str, prefix: int = 0) -> tuple:
-    """The skipper, and the relative difference of its gradient from the padded one."""
+    """The skipper, its gradient's difference from the padded one, and its share of the work."""
     model = build(kind, head, options)
     stock = copy.deepcopy(model)
     skipper = skip_padding(model, make_batch(head, [5, 40, 9, 3], side, prefix))
     batch = make_batch(head, [7, 100, 21, 2, 60, 12, 33, 9], side, prefix)
     ours, padded = gradient(model, batch), gradient(stock, batch)
-    return skipper, float((ours - padded).norm() / padded.norm())
+    share = prefix and work(model, batch) / work(stock, batch)
+    return skipper, float((ours - padded).norm() / padded.norm()), share
+
+
+def work(model: torch.nn.Module, batch: dict) -> int:
+    """The least of two calls, since a check is never due in both."""
+    totals = []
+    for _ in range(2):
+        with FlopCounterMode(display=False) as counter:
+            model(**batch)
+        counts = counter.get_flop_counts()["Global"]
+        totals.append(sum(counts.get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm)))
+    return min(totals)
 
 
 def measure(kind: str, head: str, options: dict) -> list[str]:
     runs = [run(kind, head, options, *how) for how in (["right"], ["left"], ["right", 40])]
-    (right, _), (left, _), (shared, _) = runs
+    (right, *_), (left, *_), (shared, _, share) = runs
     return [
         type(build(kind, head, options)).__name__,
         f"`{right.layout}`",
         f"`{left.layout}`",
         "yes" if "computed once" in shared.reason else "",
         "yes" if "on the labelled" in right.reason else "",
-        f"{max(error for _, error in runs):.0e}",
+        f"{share:.2f}",
+        f"{max(error for _, error, _ in runs):.0e}",
     ]
 
 
@@ -206,6 +277,7 @@ def main() -> None:
             "Left padding",
             "Shares prefixes",
             "Head on labels",
+            "Work",
             "Difference",
         ],
         lines,

@@ -1,4 +1,4 @@
-"""The training jobs that `skipping.py` measures. All run in float32 without dropout."""
+"""The training jobs that `skipping.py` measures. All run in float32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -17,6 +17,7 @@ SMOL, MINILM, BERT = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "google-bert/bert-base-uncased",
 )
+FLAN = "google/flan-t5-small"
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
@@ -164,6 +165,28 @@ def masked(folder: str, steps: int) -> Job:
     )
 
 
+def hybrid(kind: str, folder: str, steps: int) -> Job:
+    """Three mixer layers and one of attention, on 8 rows under one instruction."""
+    mixer = "conv" if kind == "lfm2" else "linear_attention"
+    sizes = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 4}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+    sizes |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "vocab_size": 1024}
+    layers = {"layer_types": [mixer] * 3 + ["full_attention"], "block_auto_adjust_ff_dim": False}
+    config = tf.AutoConfig.for_model(kind, pad_token_id=0, eos_token_id=1, **sizes | layers)
+    model = tf.AutoModelForCausalLM.from_config(config)
+    return replace(instruction(folder, steps), model=model, batch_size=8)
+
+
+def flan(folder: str, steps: int) -> Job:
+    """From an answer to its question."""
+    tokenizer = tf.AutoTokenizer.from_pretrained(FLAN)
+    model = tf.AutoModelForSeq2SeqLM.from_pretrained(FLAN, dropout_rate=0.0)
+    rows = text(folder, "medquad")[: 8 * steps]
+    data = tokenizer(rows["answer"], text_target=rows["question"], truncation=True, max_length=256)
+    keywords = partial(dict, data_collator=tf.DataCollatorForSeq2Seq(tokenizer, model))
+    return Job(model, Dataset.from_dict(dict(data)), 8, keywords)
+
+
 def two_layers(folder: str, steps: int) -> Job:
     data = tokenised(str(Path(folder, "medquad.jsonl.gz")), 16 * steps)[0]
     return Job(small_llama(), data, 16, partial(dict, data_collator=collate))
@@ -283,7 +306,9 @@ PRETRAINED = {
     "smol-grpo": partial(grpo, pretrained=True),
     "minilm": classification,
     "bert-mlm": masked,
+    "flan-t5": flan,
 }
+HYBRIDS = {"lfm2": partial(hybrid, "lfm2"), "qwen3.5": partial(hybrid, "qwen3_5_text")}
 smol_instruction = partial(instruction, pretrained=True)
 # One or two rows in a batch, and several batches in a step.
 STEPS = {
@@ -308,4 +333,4 @@ RECIPES = {
     "lora-chat": lambda *given: with_lora(accumulating(chat(*given, pretrained=True), 1)),
     "lora-dpo": lambda *given: with_lora(accumulating(instructed_dpo(*given, pretrained=True), 2)),
 }
-ALL = SMALL | LEAN | PRETRAINED | STEPS | RECIPES
+ALL = SMALL | LEAN | PRETRAINED | HYBRIDS | STEPS | RECIPES

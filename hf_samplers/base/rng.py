@@ -45,6 +45,12 @@ class GlobalGenerators:
         python, numpy, cpu = torch.load(path, weights_only=True)
         return cls(python, numpy, cpu, None, None)
 
+    def have_drawn(self) -> bool:
+        """Whether torch's generators have moved since."""
+        now = self.capture(self.device)
+        pairs = (self.cpu, now.cpu), (self.on_device, now.on_device)
+        return any(old is not None and new is not None and not old.equal(new) for old, new in pairs)
+
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)

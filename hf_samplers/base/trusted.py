@@ -123,26 +123,35 @@ def has_gradient_hook(model: nn.Module, only_own: bool = False) -> bool:
     return any(not only_own or is_own(hook) for hook in hooks)
 
 
-class _Muted:
-    def __init__(self, hook: Any) -> None:
-        self.hook, self.__name__ = hook, getattr(hook, "__name__", type(hook).__name__)
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+
+class _Muted:
+    __call__ = _nothing
+
+    def __init__(self, hook: Any) -> None:
+        self.__name__ = getattr(hook, "__name__", type(hook).__name__)
 
 
 @contextmanager
 def own_hooks_muted(modules: list[nn.Module]) -> Iterator[None]:
-    """The user's hooks on these modules and their weights keep their places, and do nothing."""
-    registries = [*(hooks for _, hooks in _registries(modules)), *_gradient_registries(modules)]
-    muted = []
-    for hooks in registries:
-        for key in [key for key, hook in hooks.items() if is_own(hook)]:
-            hooks[key] = _Muted(hooks[key])
-            muted.append((hooks, key))
+    """The user's hooks on these modules and their weights keep their places, and do nothing.
+
+    So do a library's hooks on all modules, since torch's profilers fail in some passes.
+    """
+    registries = [*_registries(modules), *((True, one) for one in _gradient_registries(modules))]
+    muted = [
+        (hooks, key, hook)
+        for owner, hooks in registries
+        for key, hook in hooks.items()
+        if owner is None or is_own(hook)
+    ]
+    for hooks, key, hook in muted:
+        hooks[key] = _Muted(hook) if is_own(hook) else _nothing
     try:
         yield
     finally:
-        for hooks, key in muted:
+        for hooks, key, hook in muted:
             if key in hooks:
-                hooks[key] = hooks[key].hook
+                hooks[key] = hook

@@ -7,7 +7,7 @@ backward pass of the last batch carries them all into the backbone.
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..base import internals
 from ..base.overrides import overriding
 from ..base.ranks import Ranks
 from ..batch import pad_and_join
-from .calls import FOR_THE_LOSS, MASK, Call, scored_padding
+from .calls import FOR_THE_LOSS, MASK, Call, Outer, read_call, scored_padding, without_cache
 from .host import HostCopies, upload
 from .origins import Frozen
 from .reasons import Reason, Unsupported
@@ -66,18 +66,27 @@ def fitting(calls: Sequence[Tokens], shares: bool, room: float) -> int:
     return size // 2 + bisect_right(counts, room, key=lambda n: tokens_in(calls[:n], shares))
 
 
-def merged(call: Call, calls: Sequence[Tokens], shifts: bool) -> Call:
+def merged(call: Call, calls: Sequence[Tokens], shifts: bool, host: HostCopies) -> Call:
     """`call`, with the rows of all these in place of its own."""
-    whole = joined(calls)
+    whole, sizes = joined(calls), [one[MASK].size for one in calls]
+    if call.wrapper:
+        wrapper = call.wrapper.given(whole)
+        arguments = without_cache(wrapper.backbone_arguments(), {})
+        outer = Outer(wrapper.arguments, shifts=shifts, wrapper=wrapper)
+        whole_call = read_call(arguments, outer, host, bool(call.on_host))
+        return replace(whole_call, options=_options(call), sizes=sizes)
     mask = whole[MASK] != 0
     per_token = {
         name: upload(whole[name], call.device).to(own.dtype) for name, own in call.per_token.items()
     }
     on_host = {name: whole[name] for name in call.on_host}
-    sizes = [one[MASK].size for one in calls]
     return Call(
         mask, scored_padding(mask, {}, shifts), per_token, {}, _options(call), on_host, sizes=sizes
     )
+
+
+def _tensors_of(call: Call) -> dict[str, Tensor]:
+    return call.wrapper.tokens if call.wrapper else call.per_token
 
 
 def _options(call: Call) -> dict[str, Any]:
@@ -123,8 +132,8 @@ class Pass:
 
 def slices_from(call: Call, batch: int, host: HostCopies) -> dict[Any, Tokens]:
     """The calls to come, if this one's rows are a slice of more, as GRPO scores its completions."""
-    wholes = {name: internals.base_of(one) for name, one in call.per_token.items()}
-    firsts = {one.storage_offset() for one in call.per_token.values()}
+    wholes = {name: internals.base_of(one) for name, one in _tensors_of(call).items()}
+    firsts = {one.storage_offset() for one in _tensors_of(call).values()}
     shapes = {one.shape if one.is_contiguous() else None for one in wholes.values()}
     shape, first = shapes.pop(), firsts.pop()
     if shapes or firsts or shape is None or shape[1:] != (call.width,) or first % call.width:
@@ -291,12 +300,13 @@ class _Joined(torch.autograd.Function):
 
 def inputs_of(call: Call, host: HostCopies) -> Tokens:
     """Empty for a call that has more than integers for each position."""
-    values = call.per_token.values()
-    is_plain = all(one.ndim == 2 for one in values) and "input_ids" in call.per_token
+    given = _tensors_of(call)
+    is_plain = all(one.ndim == 2 for one in given.values()) and "input_ids" in given
+    is_plain &= call.wrapper.is_text if call.wrapper else call.ready_masks is None
     has_tensors = any(isinstance(one, Tensor | list) for one in _options(call).values())
-    if not is_plain or has_tensors or call.per_row or call.ready_masks is not None:
+    if not is_plain or has_tensors or call.per_row or call.looks_ahead:
         return {}
-    others = {name: one for name, one in call.per_token.items() if name != MASK}
+    others = {name: one for name, one in given.items() if name != MASK}
     if any(one.is_floating_point() for one in others.values()):
         return {}
     host.fetch(others.values())

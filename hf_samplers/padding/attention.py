@@ -27,6 +27,7 @@ from .reasons import Reason, Unsupported
 from .token_map import Segments
 
 NAME = "hf_samplers_packed"
+MIXER_ROWS = "hf_samplers_rows"  # a keyword for the mixers, which layers hand to attention too
 # Where a config keeps the attention's name. Its setter would rename the sub-configs' too.
 _NAME_FIELD = "_attn_implementation_internal"
 # Options that only the model's own attention function applies.
@@ -94,9 +95,16 @@ class PackedMask:
         self.pattern = pattern
 
     @classmethod
-    def from_tensor(cls, batch: PackedBatch, mask: Tensor) -> "PackedMask":
-        """For a 4-D mask that an outer model has built for the padded batch."""
-        return cls(batch, Pattern(function=partial(_look_up, mask)))
+    def from_tensor(cls, batch: PackedBatch, mask: Tensor | None) -> "PackedMask":
+        """For a 4-D mask that an outer model has built for the padded batch. None is causal."""
+        pattern = Pattern((-1, 0)) if mask is None else Pattern(function=partial(_look_up, mask))
+        return cls(batch, pattern)
+
+    def __getitem__(self, parts: Any) -> "PackedMask":
+        """A model may slice its mask to the positions that it keeps, which are then all."""
+        if not all(one in (slice(None), slice(0, None)) for one in parts):
+            raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "it takes a part of its mask")
+        return self
 
     @classmethod
     def requested(cls, config: PreTrainedConfig, **request: Any) -> "PackedMask":
@@ -140,6 +148,7 @@ def attend(
     if not isinstance(attention_mask, PackedMask) or query.shape[2] != key.shape[2]:
         raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "it builds its own mask")
     options.pop("position_ids", None)
+    options.pop(MIXER_ROWS, None)
     states = tuple(state.squeeze(0).transpose(0, 1) for state in (query, key, value))
     output = _attend(module, states, attention_mask, options)
     if len(output) != query.shape[2]:

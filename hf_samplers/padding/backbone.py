@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..base.ranks import in_process_group
 from ..base.rng import GlobalGenerators
 from ..base.trusted import has_gradient_hook
 from . import introspection
 from .attention import attention_name
-from .calls import SOURCE, Call, Outer, read_call
+from .calls import SOURCE, Call, Outer, read_call, without_cache
 from .choice import LayoutChooser, Request
 from .introspection import Sharding
 from .layouts import Backbone, Forward, Layout, Packing
 from .lazy import LazyPadded, plain, with_stand_ins
 from .missing import BACKBONE
-from .outputs import CACHES, LAST, Unpack, rebuilt, unpacked, without_caches
+from .outputs import LAST, Unpack, rebuilt, unpacked, without_caches
 from .patches import uncompiled
 from .reasons import Reason, Unsupported, on_all_ranks
 from .state import SkipState, Work
@@ -30,20 +30,24 @@ from .unpacking import Select, States, Unpacker
 
 _SUMMARIES = {
     "flat": "The real tokens run as one packed sequence",
-    "groups": "Rows of like length run in groups",
-    "rows": "The feed-forward blocks and projections run on the real tokens",
+    "groups": "The feed-forward blocks and projections run on the real tokens",
 }
 
 
 class BackboneRunner:
     def __init__(
-        self, module: PreTrainedModel, name: str, state: SkipState, sharding: Sharding
+        self,
+        module: PreTrainedModel,
+        name: str,
+        state: SkipState,
+        sharding: Sharding,
+        is_causal: bool,
     ) -> None:
         self.name = name
-        self.is_causal = introspection.is_causal(module)
-        self._backbone = Backbone(module)
+        self.is_causal = is_causal
+        self.module = module
+        self._backbone = Backbone(module, is_causal)
         self.chooser = LayoutChooser(self._backbone, name, state, sharding)
-        self._module = module
         self._state = state
         self.sharding = sharding
 
@@ -68,13 +72,13 @@ class BackboneRunner:
         """Whether this pass runs padded, so that learning what its reader needs costs nothing."""
         state = self._state
         is_known = state.is_tested and is_selected and not self.sharding.is_on
-        is_new = not state.reader(self.name, self._module).known(fact)
+        is_new = not state.reader(self.name, self.module).known(fact)
         return self.sharding.ranks.any(state.observes and is_new and not is_known)
 
     def need(self) -> tuple[int, Reason]:
         """The level up to which the reader gets true values at once, and why."""
         state = self._state
-        need = state.reader(self.name, self._module).known("needs")
+        need = state.reader(self.name, self.module).known("needs")
         need, is_untested = self.sharding.ranks.maximum(
             need, not (state.is_tested or state.is_own_loop)
         )
@@ -90,7 +94,7 @@ class BackboneRunner:
         if isinstance(source, LazyPadded) and getattr(mask, "shape", None) == source.shape[:2]:
             skipped = source.lacking().expand(source.shape)[..., 0].numpy()
             is_masked = not (skipped * self._state.host.read(mask)).any()  # type: ignore[arg-type]
-            if is_masked and not introspection.code_inside(self._module, is_vouched=False):
+            if is_masked and not introspection.code_inside(self.module, is_vouched=False):
                 arguments = arguments | {SOURCE[0]: with_stand_ins(source)}
         return plain(arguments)
 
@@ -105,8 +109,9 @@ class BackboneRunner:
         features = ["", "left padding", "holes"][gaps] + (" scored" if is_scored else "")
         flags = {name: on for name, on in call.options.items() if name.startswith("output_")}
         flags["autocast"] = torch.is_autocast_enabled(call.device.type)
-        flags["training"] = self._module.training
+        flags["training"] = self.module.training
         flags["ready masks"] = call.ready_masks is not None
+        flags["looks ahead"] = self.sharding.ranks.any(call.looks_ahead)
         words = sorted([*call.per_token, *(name for name, on in flags.items() if on)])
         kind = " ".join([call.device.type, features, *words])
         return Request(forward, call, features, kind)
@@ -115,7 +120,7 @@ class BackboneRunner:
         state = self._state
         if refusal := state.history.refusal(self.name):
             raise refusal
-        arguments = _without_cache(arguments, outer.arguments or arguments)
+        arguments = without_cache(arguments, outer.arguments or arguments)
         mask = arguments.get("attention_mask")
         if isinstance(mask, Tensor) and self.chooser.is_too_small(mask):
             raise Unsupported(Reason.NOT_WORTH_IT)  # before reading the mask waits for the device
@@ -127,20 +132,20 @@ class BackboneRunner:
         # A pooler reads an empty row's first position.
         if not call.mask.any() or (select is None and not call.mask.any(axis=1).all()):
             raise Unsupported(Reason.EMPTY_ROW)
-        if call.scored.any() and attention_name(self._module.config) == "eager":
+        if call.scored.any() and attention_name(self.module.config) == "eager":
             raise Unsupported(Reason.EAGER_LEFT_PADDING)
         return call
 
     def _check_nobody_looks_inside(self, arguments: dict[str, Any]) -> None:
         def wants(name: str) -> bool:
             given = arguments.get(name)
-            return bool(getattr(self._module.config, name, False) if given is None else given)
+            return bool(getattr(self.module.config, name, False) if given is None else given)
 
         if wants("output_attentions") or (
             wants("output_hidden_states") and torch.is_grad_enabled()
         ):
             raise Unsupported(Reason.INNER_STATES)
-        if error := introspection.code_inside(self._module, self._state.options.is_named):
+        if error := introspection.code_inside(self.module, self._state.options.is_named):
             raise error
 
     # Running
@@ -165,7 +170,7 @@ class BackboneRunner:
                 return self._observe(request, arguments, partial(unpack.unpack, select))
             # With a way to the weights through the lazy outputs, theirs would be a second gradient.
             is_twice = unpack.has_gradient and (
-                in_process_group() or has_gradient_hook(self._module)
+                in_process_group() or has_gradient_hook(self.module)
             )
             output, is_random = self._run_packed(
                 request, packing, layout, partial(unpack.unpack, select), is_twice
@@ -192,7 +197,7 @@ class BackboneRunner:
             call,
             token_map,
             ~call.needed,
-            state.reader(self.name, self._module).note_need,
+            state.reader(self.name, self.module).note_need,
             has_gradient=bool(can_repeat) and torch.is_grad_enabled() and not is_known,
             checks_gradient=outer.is_seq2seq or not state.is_tested,
             is_compiled=uncompiled(request.forward) is not request.forward,
@@ -207,10 +212,9 @@ class BackboneRunner:
         state, generators = self._state, GlobalGenerators.capture(request.call.device)
         with self._backbone.not_reentrant() if is_twice else nullcontext():
             output = layout.run(request.forward, unpack)
-        is_random = self.sharding.ranks.any(_has_drawn(generators))
+        is_random = self.sharding.ranks.any(generators.have_drawn())
         state.has_drawn |= is_random and not torch.is_grad_enabled()
-        # Shared tokens share their masks, which leaves only a sum over rows its expected gradient.
-        if is_random and self.is_causal and not (state.is_row_wise and state.is_tested):
+        if is_random and self.is_causal and not state.may_share_draws:
             self.chooser.refuse_sharing(Unsupported(Reason.RANDOMNESS))
             if packing.shares_prefixes:
                 generators.restore()
@@ -220,12 +224,15 @@ class BackboneRunner:
         if layout.shared:
             masks = " They share their dropout masks too." if is_random else ""
             state.notes.add(f"Prefixes that rows share are computed once.{masks}", key="sharing")
+        elif self.chooser.unshared:
+            line = f"Prefixes aren't shared, which would save {self.chooser.unshared}"
+            state.notes.add(line, key="no sharing")
         return output, is_random
 
     def _observe(self, request: Request, arguments: dict[str, Any], unpack: Unpack) -> Any:
         """Run padded, and note whether anyone needs the positions that would be skipped."""
         call, output = request.call, request.forward(**arguments)
-        self._state.reader(self.name, self._module).note("observed")
+        self._state.reader(self.name, self.module).note("observed")
         self._count(call, call.mask.size, 0)
         try:
             values = unpacked([output], call.mask.shape, unpack)
@@ -240,7 +247,7 @@ class BackboneRunner:
 
     def _note_layout(self, packing: Packing, is_random: bool) -> None:
         self._state.layouts[self.name] = packing.layout
-        summary = _SUMMARIES["rows" if packing.keeps_rows else packing.layout]
+        summary = _SUMMARIES[packing.layout]
         line = f"{packing.layout}. {summary}, checked against padded rows."
         if is_random:
             line += " Dropout or noise draws other values than when padded, as with another seed."
@@ -253,20 +260,3 @@ class BackboneRunner:
             self._state.layouts[self.name] = "off"
             self._state.last_error = Unsupported(reason, detail)
         self._state.note_padded(reason, detail)
-
-
-def _without_cache(arguments: dict[str, Any], outermost: dict[str, Any]) -> dict[str, Any]:
-    """An outer model may start an empty cache that its caller didn't ask for."""
-    if outermost.get("use_cache") or any(outermost.get(name) is not None for name in CACHES):
-        raise Unsupported(Reason.CACHE)
-    return {
-        name: value
-        for name, value in arguments.items()
-        if not isinstance(value, Cache) or value.get_seq_length()
-    }
-
-
-def _has_drawn(before: GlobalGenerators) -> bool:
-    after = GlobalGenerators.capture(before.device)
-    pairs = (before.cpu, after.cpu), (before.on_device, after.on_device)
-    return any(old is not None and new is not None and not old.equal(new) for old, new in pairs)

@@ -50,7 +50,7 @@ class _Bucket:
     is_square: bool  # each segment's keys are its queries
 
 
-def _padded(offsets: np.ndarray, chosen: np.ndarray, step: int) -> np.ndarray:
+def padded_places(offsets: np.ndarray, chosen: np.ndarray, step: int) -> np.ndarray:
     counts = np.diff(offsets)[chosen]
     width = -(-counts.max() // step) * step
     return offsets[chosen, None] + np.minimum(np.arange(width), counts[:, None] - 1)
@@ -75,13 +75,13 @@ class BucketedAttention:
             costs = -(-keys[chosen] // step) * step * (most_queries + 64)
             for cut in cheapest_cut(costs, call_cost / features):
                 own = chosen[cut]
-                places = _padded(segments.cu_seq_q, own, step)
+                places = padded_places(segments.cu_seq_q, own, step)
                 if not is_square:  # the last query comes first: see `_band`
                     places = (segments.cu_seq_q[own] + segments.cu_seq_q[own + 1] - 1)[
                         :, None
                     ] - places
                 self.buckets.append(
-                    _Bucket(own, places, _padded(segments.cu_seq_k, own, step), is_square)
+                    _Bucket(own, places, padded_places(segments.cu_seq_k, own, step), is_square)
                 )
 
         # Long segments that share nothing run where they lie, which saves all gathers.

@@ -9,13 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import Cache
 
 from ..batch import IGNORED
 from .host import LABELS, HostCopies, upload
+from .outputs import CACHES
 from .reasons import Reason, Unsupported
+from .token_map import map_tokens
+from .wrappers import Wrapper
 
 MASK = "attention_mask"
 SOURCE = ("encoder_hidden_states", "encoder_attention_mask")
+_MAIN = ("input_ids", "inputs_embeds", "hidden_states")
 # A backbone may be handed these on their way to the loss.
 FOR_THE_LOSS = (*LABELS, "num_items_in_batch")
 # Qwen3-VL marks the positions of images, and passes lists with a vector for each marked one.
@@ -35,7 +40,9 @@ class Call:
     on_host: dict[str, np.ndarray] = field(default_factory=dict)
     source_ends: np.ndarray | None = None  # for a decoder: where each row's source ends
     ready_masks: Any = None  # 4-D masks that an outer model built, alone or by the layers' types
+    looks_ahead: bool = False  # whether those let a position see a later one
     sizes: Sequence[int] = ()  # the positions of each batch, if the rows are those of several
+    wrapper: Wrapper | None = None  # that has embedded the tokens
 
     @property
     def rows(self) -> int:
@@ -47,7 +54,7 @@ class Call:
 
     @property
     def main(self) -> str:
-        return "input_ids" if "input_ids" in self.per_token else "inputs_embeds"
+        return next(name for name in _MAIN if name in self.per_token)
 
     @property
     def device(self) -> torch.device:
@@ -107,6 +114,7 @@ class Call:
             {name: value[places] for name, value in self.on_host.items()},
             None if self.source_ends is None else self.source_ends[rows],
             tree_map_only(Tensor, cut, self.ready_masks),
+            self.looks_ahead,
         )
 
     def without_source_padding(self) -> "Call":
@@ -124,6 +132,7 @@ class Outer:
     is_seq2seq: bool = False
     # Whether it is a language model that scores each token from the position before it.
     shifts: bool = False
+    wrapper: Wrapper | None = None
 
     def labels(self) -> dict[str, Tensor]:
         given = {name: self.arguments.get(name) for name in LABELS}
@@ -150,17 +159,31 @@ def targets_of(labels: Mapping[str, np.ndarray], shifts: bool) -> np.ndarray:
     return np.pad(labels["labels"][:, 1:], [(0, 0), (0, 1)], constant_values=IGNORED)
 
 
+def without_cache(arguments: dict[str, Any], outermost: dict[str, Any]) -> dict[str, Any]:
+    """An outer model may start an empty cache that its caller didn't ask for."""
+    if outermost.get("use_cache") or any(outermost.get(name) is not None for name in CACHES):
+        raise Unsupported(Reason.CACHE)
+    return {
+        name: value
+        for name, value in arguments.items()
+        if not isinstance(value, Cache) or value.get_seq_length()
+    }
+
+
 def read_call(arguments: dict[str, Any], outer: Outer, host: HostCopies, shares: bool) -> Call:
     """Raises `Unsupported` for a call that isn't rows of tokens with a mask."""
     shape = _shape_of_tokens(arguments)
-    if _is_packed(arguments):
+    if _is_packed(arguments, outer):
         raise Unsupported(Reason.NOT_WORTH_IT)
     arguments, ready_masks = _without_ready_masks(arguments, outer, shape)
     per_token, per_row, options = _sorted_by_shape(arguments, shape)
     labels = _labels_for(arguments, outer, host, shape)
-    integers = {name: value for name, value in per_token.items() if name != MASK}
-    if not shares or per_row or any(one.is_floating_point() for one in integers.values()):
-        integers = {}
+    wrapper = outer.wrapper if "inputs_embeds" in per_token else None
+    given = {name: one for name, one in per_token.items() if name not in (MASK, _MARK_NUMBERS)}
+    integers = {name: one for name, one in given.items() if not one.is_floating_point()}
+    inputs = wrapper.identities(per_token["inputs_embeds"]) if wrapper and shares else {}
+    if not shares or per_row or not (inputs or len(integers) == len(given)):
+        integers, inputs = {}, {}
     host.fetch([arguments.get(MASK), per_row.get(SOURCE[1]), *labels.values(), *integers.values()])
 
     on_host = {name: host.read(value).reshape(shape) for name, value in labels.items()}
@@ -170,28 +193,59 @@ def read_call(arguments: dict[str, Any], outer: Outer, host: HostCopies, shares:
         # A decoder needs no mask, since its padding follows its last label.
         ends = row_ends(on_host["labels"] != IGNORED).clip(1) if "labels" in labels else shape[1]
         mask = np.arange(shape[1]) < np.broadcast_to(ends, shape[0])[:, None]
-    elif "input_ids" in integers:
+    elif inputs or "input_ids" in integers:
         # Every position is real, and the rows may still share a prefix.
-        mask, per_token[MASK] = np.ones(shape, bool), torch.ones_like(integers["input_ids"])
+        mask = np.ones(shape, bool)
+        per_token[MASK] = torch.ones(
+            shape, dtype=torch.long, device=next(iter(given.values())).device
+        )
     else:
         raise Unsupported(Reason.NO_MASK)
     source_ends = None
     if SOURCE[1] in per_row:
         source_ends = row_ends(_read_mask(per_row[SOURCE[1]], host, per_row[SOURCE[0]].shape[:2]))
-    inputs = {name: host.read(value) for name, value in integers.items()}
+    inputs |= {name: host.read(value) for name, value in integers.items()}
     scored = scored_padding(mask, on_host, outer.shifts)
-    return Call(mask, scored, per_token, per_row, options, inputs, source_ends, ready_masks)
+    call = Call(mask, scored, per_token, per_row, options, inputs, source_ends, ready_masks)
+    return replace(_with_reach(call), wrapper=wrapper)
 
 
-def _is_packed(arguments: dict[str, Any]) -> bool:
+def _with_reach(call: Call) -> Call:
+    """Positions that see later ones, as an image's do, are the same only if those are as well."""
+    masks = [one for one in tree_leaves(call.ready_masks) if one is not None]
+    if not masks:
+        return call
+    allowed = ((one == 0 if one.is_floating_point() else one)[:, 0] for one in masks)
+    lasts = [call.width - 1 - one.flip(-1).view(torch.uint8).argmax(-1) for one in allowed]
+    last = torch.stack([one.expand(call.rows, -1) for one in lasts]).amax(0).cpu().numpy()
+    columns = np.arange(call.width)
+    reach = np.maximum.accumulate(np.maximum(columns, last * call.mask), axis=1)
+    if (reach == columns).all():
+        return call
+    on_host = dict(call.on_host)
+    if on_host:
+        ends = np.where(reach == columns, columns, call.width - 1)
+        ends = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
+        slot = map_tokens(call.mask, None, columns_of(on_host))[0].slot
+        on_host["ahead"] = np.where(ends > columns, np.take_along_axis(slot, ends, axis=1), -1)
+    return replace(call, on_host=on_host, looks_ahead=True)
+
+
+def columns_of(inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """Position ids of several axes are one input for each axis."""
+    stacks = (values.reshape(*values.shape[:2], -1) for values in inputs.values())
+    return [part for stack in stacks for part in np.moveaxis(stack, -1, 0)]
+
+
+def _is_packed(arguments: dict[str, Any], outer: Outer) -> bool:
     """Whether the collator has packed the rows, which it then tells by their positions."""
+    arguments = outer.wrapper.arguments if outer.wrapper else arguments
     has_mask = arguments.get(MASK) is not None or arguments.get(SOURCE[0]) is not None
     return not has_mask and arguments.get("position_ids") is not None
 
 
 def _shape_of_tokens(arguments: dict[str, Any]) -> torch.Size:
-    main = arguments.get("input_ids")
-    main = arguments.get("inputs_embeds") if main is None else main
+    main = next((one for one in map(arguments.get, _MAIN) if one is not None), None)
     is_rows = isinstance(main, Tensor) and main.ndim == 2 + main.is_floating_point()
     if main is None or not is_rows or not main.numel():
         raise Unsupported(Reason.UNKNOWN_INPUT, "no rows of tokens")
@@ -206,7 +260,8 @@ def _without_ready_masks(
     if given is None or (isinstance(given, Tensor) and given.ndim != 4):
         return arguments, None
     masks = [mask for mask in tree_leaves(given) if mask is not None]
-    if getattr(plain, "shape", None) != shape or not all(map(torch.is_tensor, masks)):
+    is_plain = getattr(plain, "shape", None) == shape or (plain is None and outer.wrapper)
+    if not is_plain or not all(map(torch.is_tensor, masks)):
         raise Unsupported(Reason.NO_MASK)
     # Flash attention's masks stay two-dimensional.
     return arguments | {MASK: plain}, given if all(mask.ndim == 4 for mask in masks) else None
@@ -215,9 +270,11 @@ def _without_ready_masks(
 def _sorted_by_shape(arguments: dict[str, Any], shape: torch.Size) -> tuple[dict[str, Any], ...]:
     """The arguments for each token, those for each row, and the options."""
     rows, width = shape
-    per_token, per_row, options = {}, {}, {}
+    per_token, per_row, options = {}, {}, dict[str, Any]()
     for name, value in arguments.items():
-        if name in FOR_THE_LOSS or isinstance(value, bool | int | float | str | None):
+        if name == "logits_to_keep":
+            options[name] = 0  # a backbone may return fewer positions for it, and need not
+        elif name in FOR_THE_LOSS or isinstance(value, bool | int | float | str | None):
             options[name] = value
         elif name == _MARKED:
             options[name] = value

@@ -52,7 +52,10 @@ def check_within(error: float, tolerance: float) -> None:
 class BackboneCheck:
     """Each method raises `Unsupported` when it fails, on all sharded ranks alike."""
 
-    def __init__(self, module: nn.Module, forward: Forward, sharding: Sharding) -> None:
+    def __init__(
+        self, module: nn.Module, forward: Forward, sharding: Sharding, is_causal: bool
+    ) -> None:
+        self._must_be_causal = is_causal
         self._module = module
         self._forward = forward
         self._sharding, self._ranks = sharding, sharding.ranks
@@ -161,7 +164,9 @@ class BackboneCheck:
 
         The new values are finite, since some kernels read past a row's end and multiply by zero.
         """
-        before, after = _with_other_tokens(call, self._module)
+        ends, columns = row_ends(call.mask)[:, None], np.arange(call.width)
+        is_odd = np.arange(call.rows)[:, None] % 2 == 1
+        before, after = _with_other_tokens(call, self._module, (columns >= ends) | is_odd)
         # Experts round differently when other tokens join them.
         tolerance = floor if has_experts(self._module) else 0
 
@@ -173,6 +178,13 @@ class BackboneCheck:
             self._require(not moved(stock, self._stock(after)), Reason.DEPENDS_ON_BATCH)
             name = _first_changed(kept, _kept_tensors(self._modules))
             self._require(name is None, Reason.KEEPS_STATE, name or "")
+        if is_first and self._must_be_causal:
+            later = _with_other_tokens(call, self._module, columns >= ends - 1)[1]
+            earlier = call.mask & (columns < ends - 1)
+            runs = (
+                self._pass(partial(self._forward, **x.arguments), earlier) for x in (before, later)
+            )
+            self._require(not moved(*runs), Reason.LAYOUT_UNSUPPORTED, "a token sees later ones")
         ours = [self._ours(one, lay_out(one), np.arange(call.rows)) for one in (before, after)]
         self._require(not moved(*ours), Reason.LAYOUT_UNSUPPORTED, "rows leak into each other")
         if is_first:  # known before a long pass, where a position beyond its table would stop a GPU
@@ -202,7 +214,9 @@ def _narrow(call: Call) -> Call:
     rows = np.resize(np.argsort(-call.mask.sum(axis=1), kind="stable"), _NARROW_ROWS)
     width = min(call.width, _NARROW_WIDTH)
     starts = np.minimum(call.mask[rows].argmax(axis=1), call.width - width)
-    call = replace(call, ready_masks=None, on_host={}).select(rows, width, starts)
+    call = replace(call, ready_masks=None, looks_ahead=False, on_host={}).select(
+        rows, width, starts
+    )
     lengths = np.resize([width - 1, 2 * width // 3, width // 3], (len(rows), 1)).clip(1)
     mask = call.mask & (call.mask.cumsum(axis=1) <= lengths)
     per_token = dict(call.per_token)
@@ -211,10 +225,8 @@ def _narrow(call: Call) -> Call:
     return replace(call, mask=mask, scored=np.zeros_like(mask), per_token=per_token)
 
 
-def _with_other_tokens(call: Call, module: nn.Module) -> tuple[Call, Call]:
-    """The call, and one with other tokens in every second row and after each row's end."""
-    changed = np.arange(call.width) >= row_ends(call.mask)[:, None]
-    changed[1::2] = True
+def _with_other_tokens(call: Call, module: nn.Module, changed: np.ndarray) -> tuple[Call, Call]:
+    """The call, and one with other tokens at these positions."""
     where, before = upload(changed, call.device), call.per_token[call.main]
     if call.main == "input_ids":
         pad = max(getattr(module.config, "pad_token_id", None) or 0, 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from .calls import Call
 from .checks import BackboneCheck
 from .introspection import Sharding
 from .kernels import Card
-from .layouts import Backbone, Flat, Forward, Groups, Layout, Packing
+from .layouts import FLAT, ROWS, WAYS, Backbone, Flat, Forward, Layout, Packing
+from .mixers import Hybrid
 from .patches import uncompiled
 from .reasons import Reason, Unsupported
 from .rows import Rows
@@ -38,6 +39,7 @@ class LayoutChooser:
         module: Any = backbone.module
         self.weights_per_layer = introspection.weights_per_layer(module)
         self.refusals: dict[str, Unsupported] = {}  # why the latest call passed over a layout
+        self.unshared = ""  # what sharing would have saved in it, and why it wasn't used
         self._module = module
         self._name = name
         self._backbone = backbone
@@ -57,18 +59,20 @@ class LayoutChooser:
     def candidates(self, request: Request) -> Iterator[tuple[Packing, Layout]]:
         """From the fastest down, the layouts that haven't failed and that save time."""
         call, asked = request.call, self._state.options.layout
-        self.refusals = {}
+        self.refusals, self.unshared = {}, ""
         # A wider batch may change the backbone, as under dynamic RoPE, also if it runs padded.
         self._state.history.record(
             f"{self._name}: widest", *self._sharding.ranks.maximum(call.width)
         )
-        for name in ("flat", "groups") if asked == "auto" else (asked,):
-            for counts_tokens in (False, True) if request.gaps else (False,):
-                # Each group would gather a sharded layer anew, and hold its whole gradient.
-                packing = Packing(
-                    name, counts_tokens, False, name != "flat" and self._sharding.is_on
+        for way in (one for one in WAYS if asked in ("auto", Packing(one).layout)):
+            if obstacle := self._backbone.obstacle(way, call, request.gaps):
+                self.refusals[Packing(way).layout] = Unsupported(
+                    Reason.LAYOUT_UNSUPPORTED, obstacle
                 )
-                if name == "flat" and not self._note_refusal(request, packing):
+                continue
+            for counts_tokens in (False, True) if request.gaps else (False,):
+                packing = Packing(way, counts_tokens)
+                if not self._note_refusal(request, packing):
                     yield from self._with_sharing(request, packing)
                 if self._note_refusal(request, packing):
                     continue
@@ -83,29 +87,28 @@ class LayoutChooser:
         call, packing = request.call, replace(plain, shares_prefixes=True)
         if not self._sharding.ranks.any(bool(call.on_host)):
             return
-        layout = Flat(self._backbone, call, packing)
-        size = getattr(self._module.config, "hidden_size", 1)
-        pays = costs.sharing_pays(layout.segments, layout.shared, size, self.weights_per_layer)
+        layout = self._lay_out(packing, call)
+        pays = layout.shared > costs.LEAST_SAVING * call.mask.sum()
+        if pays and isinstance(layout, Flat):
+            size = getattr(self._module.config, "hidden_size", 1)
+            pays = costs.sharing_pays(layout.segments, layout.shared, size, self.weights_per_layer)
         if not self._sharding.ranks.any(pays) or not self._is_worthwhile(layout, call):
             return
         if not self._note_refusal(request, packing):
             yield packing, layout
-        if self._note_refusal(request, packing) and self._state.layouts.get(self._name) == "flat":
-            self._state.notes.add(
-                f"Prefixes aren't shared, which would save {layout.shared / call.mask.sum():.0%} "
-                f"of a batch's real tokens. {self.refusals['sharing']}",
-                key="no sharing",
-            )
+        if self._note_refusal(request, packing):
+            share = layout.shared / call.mask.sum()
+            self.unshared = f"{share:.0%} of a batch's real tokens. {self.refusals['sharing']}"
 
-    def _lay_out(self, packing: Packing, call: Call) -> Layout:
-        if packing.layout == "flat":
+    def _lay_out(self, packing: Packing, call: Call, cost: float | None = None) -> Layout:
+        if packing.way == FLAT:
             return Flat(self._backbone, call, packing)
-        if packing.keeps_rows:
-            return Rows(self._backbone, call, packing)
-        cost = self._state.options.group_cost
-        if cost is None:
+        cost = self._state.options.group_cost if cost is None else cost
+        if self._sharding.is_on:  # each group would gather a layer anew, and hold its gradient
+            cost = inf
+        elif cost is None:
             cost = 2048 if Card.of(call.device).is_accelerator else 64
-        return Groups(self._backbone, call, packing, cost)
+        return (Rows if packing.way == ROWS else Hybrid)(self._backbone, call, packing, cost)
 
     def _is_worthwhile(self, layout: Layout, call: Call) -> bool:
         is_faster = costs.is_faster(layout.passes, self._stock_cost(call), self.floor(call.device))
@@ -122,11 +125,12 @@ class LayoutChooser:
     def _key(self, packing: Packing, gaps: str) -> str:
         feature = "sharing" if packing.shares_prefixes else packing.layout
         variant = f", {gaps}, {'tokens' if packing.counts_tokens else 'columns'}" if gaps else ""
-        return f"{self._name}: {feature}{' on rows' * packing.keeps_rows}{variant}"
+        return f"{self._name}: {feature}{f' {packing.way}' * (packing.way != FLAT)}{variant}"
 
     def _note_refusal(self, request: Request, packing: Packing) -> bool:
         """Returns whether there is one. What fails with padding on the right fails for all rows."""
-        for key in (self._name, self._key(packing, ""), self._key(packing, request.gaps)):
+        keys = self._name, self._key(packing, ""), self._key(packing, request.gaps)
+        for key in (*keys, f"{self._name}: any sharing" if packing.shares_prefixes else ""):
             if refusal := self._state.history.refusal(key):
                 self.refusals["sharing" if packing.shares_prefixes else packing.layout] = refusal
                 return True
@@ -137,7 +141,7 @@ class LayoutChooser:
         self._state.history.refuse(key, error)
 
     def refuse_sharing(self, error: Unsupported) -> None:
-        self._state.history.refuse(self._key(Packing("flat", shares_prefixes=True), ""), error)
+        self._state.history.refuse(f"{self._name}: any sharing", error)
 
     def passes_check(self, request: Request, packing: Packing, layout: Layout) -> bool:
         """A check is due once in each period, and for a batch that is larger than any checked.
@@ -145,12 +149,13 @@ class LayoutChooser:
         Raises `Unsupported` if it would cost more than skipping saves.
         """
         state, call, history = self._state, request.call, self._state.history
-        kind = f"{self._key(packing, request.gaps)}; {request.kind}"
+        is_cut = len(layout.passes) > 1
+        kind = f"{self._key(packing, request.gaps)}; {request.kind}{' cut' * is_cut}"
         widest = history.highest(f"{self._name}: widest")
         covers = {
             f"{kind}; period": [state.period],
             f"{kind}; widths": [call.width, call.source_width, widest],
-            f"{kind}; tokens": [layout.token_map.tokens],
+            f"{kind}; tokens": [0 if packing.way == ROWS else layout.token_map.tokens],
         }
         if self._sharding.ranks.any(bool(state.unpaid) and call.mask.tobytes() in state.unpaid):
             raise Unsupported(Reason.NOT_WORTH_IT)
@@ -159,14 +164,19 @@ class LayoutChooser:
         is_first, is_regular, is_wider, is_larger = self._sharding.ranks.maximum(is_new, *due)
         if not (is_regular or is_wider or is_larger):
             return True
-        # Two rows alone might share nothing, and groups must be as many as in training.
-        whole = layout if is_larger or packing != Packing("flat", packing.counts_tokens) else None
-        check = BackboneCheck(self._module, uncompiled(request.forward), self._sharding)
+        # Two rows alone might share nothing.
+        whole = layout if packing.shares_prefixes or (is_larger and packing.way != ROWS) else None
+
+        def lay_out(few: Call) -> Layout:
+            """Two rows show what cutting does, and the narrow ones what packing does."""
+            return self._lay_out(packing, few, 0 if is_cut and few.rows <= 2 else inf)
+
+        # Attention declares that it is causal, and other mixers must show it.
+        is_causal = packing.shares_prefixes if packing.way == ROWS else packing.way != FLAT
+        check = BackboneCheck(self._module, uncompiled(request.forward), self._sharding, is_causal)
         self._pay(check.cost(call, whole, is_first, is_regular), call, layout, bool(is_regular))
         try:
-            tolerance = check.run(
-                call, partial(self._lay_out, packing), whole, is_first, is_regular
-            )
+            tolerance = check.run(call, lay_out, whole, is_first, is_regular)
         except Unsupported as error:
             self._refuse(request, packing, error)
             return False

@@ -22,6 +22,11 @@ def launch_floor(weights_per_layer: float) -> float:
     return min(_FLOOR_MULTIPLY_ADDS / weights_per_layer, _HIGHEST_FLOOR)
 
 
+def with_mixers(tokens: int, positions: int) -> int:
+    """In tokens, the cost of a pass whose mixers run on `positions`."""
+    return round(tokens + MIXERS * max(0, positions - tokens))
+
+
 def is_faster(passes: Sequence[float], positions: float, floor: float) -> bool:
     """Whether passes of these many tokens beat one padded pass of `positions`."""
     ours = sum(max(tokens, _MORE_LAUNCHES * floor) for tokens in passes)

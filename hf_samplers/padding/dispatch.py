@@ -14,15 +14,18 @@ from transformers import PreTrainedModel
 from ..base.overrides import overriding
 from ..base.trusted import has_own_hook, own_code_in
 from . import introspection
-from .attention import recompute
+from .attention import MIXER_ROWS, recompute
 from .backbone import BackboneRunner
 from .calls import Outer
 from .head import HeadRunner, Selection, has_language_head
 from .joint import JointRunner
 from .layouts import Forward
+from .mixers import mix
 from .outputs import CACHES
 from .patches import Handler, Patch, by_name
 from .state import SkipOptions, SkipState
+from .towers import TowerRunner
+from .wrappers import Wrapper
 
 _GENERATING = ("generate", "generate_batch")
 
@@ -34,6 +37,7 @@ class _Scope:
     is_outermost: bool = True
     outer: Outer = Outer()
     selection: Selection | None = None
+    selected: nn.Module | None = None  # the backbone that serves it
 
 
 class Dispatcher:
@@ -45,6 +49,8 @@ class Dispatcher:
         self.before_call: Callable[[], None] = lambda: None  # before each outermost one
         self.backbones: dict[nn.Module, BackboneRunner] = {}
         self.heads: dict[nn.Module, HeadRunner] = {}
+        self._towers: dict[nn.Module, TowerRunner] = {}
+        self._wrapped: dict[nn.Module, nn.Module] = {}  # each wrapper's backbone
         self._patched: dict[nn.Module, None] = {}
         self._scope = _Scope()
         self._patches: list[Patch] = []
@@ -61,14 +67,23 @@ class Dispatcher:
     def _add(self, model: nn.Module, sharding: introspection.Sharding) -> None:
         for module in introspection.backbones_of(model):
             name = f"backbone {len(self.backbones)}"
-            self.backbones.setdefault(module, JointRunner(module, name, self.state, sharding))
+            is_causal = introspection.is_causal(module, model)
+            runner = JointRunner(module, name, self.state, sharding, is_causal)
+            self.backbones.setdefault(module, runner)
+            self._patched[module] = None
         for module in (model, *introspection.pretrained_models(model)):
             backbones = introspection.backbones_of(module)
-            if backbones:
-                self._patched[module] = None
+            if not backbones or backbones[-1] not in self.backbones:
+                continue
+            self._patched[module], last = None, self.backbones[backbones[-1]]
             if isinstance(module, PreTrainedModel) and has_language_head(module):
-                runner = self.backbones[backbones[0]]
-                self.heads[module] = HeadRunner(module, runner, self.state, self._selecting)
+                selecting = partial(self._selecting, last.module)
+                self.heads[module] = HeadRunner(module, last, self.state, selecting)
+            if (towers := introspection.towers_of(module)) is not None:
+                self._wrapped[module] = last.module
+                for number, tower in enumerate(towers):
+                    name = f"{last.name}: tower {number}"
+                    self._towers[tower] = TowerRunner(tower, name, self.state)
 
     def attach(self, owner: object) -> None:
         for module in self._patched:
@@ -77,9 +92,16 @@ class Dispatcher:
             generators = (name for name in _GENERATING if hasattr(type(module), name))
             handlers |= dict.fromkeys(generators, self._generate)
             self._patches.append(Patch(module, owner, handlers))
+        for tower in self._towers:
+            self._patches.append(Patch(tower, owner, {"forward": partial(self._call_tower, tower)}))
         for backbone in self.backbones:
+            mixers = [one for one in introspection.mixers_of(backbone) if one is not backbone]
             for module, method in _recomputed_parts(backbone):
-                self._patches.append(Patch(module, owner, {method: recompute}, is_eager_only=True))
+                if module not in mixers:
+                    self._patches.append(Patch(module, owner, {method: recompute}, True))
+            for module in mixers:
+                handlers = {"forward": partial(mix, module)}
+                self._patches.append(Patch(module, owner, handlers, keyword=MIXER_ROWS))
 
     def detach(self) -> None:
         while self._patches:
@@ -118,9 +140,21 @@ class Dispatcher:
         with overriding(self, is_active=False):
             return generate(*args, **kwargs)
 
-    def _selecting(self, forward: Forward, arguments: dict[str, Any], selection: Selection) -> Any:
-        with self._within(selection=selection):
+    def _selecting(
+        self, backbone: nn.Module, forward: Forward, arguments: dict[str, Any], selection: Selection
+    ) -> Any:
+        with self._within(selection=selection, selected=backbone):
             return forward(**arguments)
+
+    def _call_tower(
+        self, tower: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        wrapper = self._scope.outer.wrapper
+        arguments = by_name(forward, args, kwargs)
+        if wrapper is None or "*args" in arguments or not self.state.options.share_prefixes:
+            return forward(*args, **kwargs)
+        is_sharded = self.backbones[wrapper.backbone].sharding.is_on
+        return self._towers[tower].run(forward, arguments, wrapper, is_sharded)
 
     def _call(
         self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]
@@ -145,7 +179,7 @@ class Dispatcher:
         return has_own_hook(around) or own_code_in(heads) is not None
 
     def _run(self, module: nn.Module, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not isinstance(module, PreTrainedModel):
+        if module not in self.backbones and module not in self._outers:
             return forward(*args, **kwargs)
         scope, arguments = self._scope, by_name(forward, args, kwargs)
         if "*args" in arguments:
@@ -154,17 +188,30 @@ class Dispatcher:
         as_tuple = not (getattr(module.config, "return_dict", True) if wanted is None else wanted)
         named = arguments | {"return_dict": True} if as_tuple else arguments
         if module in self.backbones:
-            select = scope.selection.take if scope.selection else None
+            select = scope.selection.take if scope.selection and module is scope.selected else None
             output = self.backbones[module].run(forward, named, scope.outer, select)
         else:
-            with self._within(outer=self._outer(module, arguments)):
+            outer = self._outer(module, arguments)
+            with self._within(outer=replace(outer, wrapper=self._wrapper(module, forward, named))):
                 may_select = module in self.heads and scope.selection is None
                 output = self.heads[module].run(forward, named) if may_select else None
                 if output is None:
                     output, as_tuple = forward(*args, **kwargs), False
         if scope.selection is not None:
-            scope.selection.inner = module, output  # the outermost of these returns last
+            scope.selection.inner[module] = output
         return output.to_tuple() if as_tuple and hasattr(output, "to_tuple") else output
+
+    def _wrapper(
+        self, module: nn.Module, forward: Forward, arguments: dict[str, Any]
+    ) -> Wrapper | None:
+        """The user's code could embed equal tokens in different ways."""
+        backbone, ids = self._wrapped.get(module), arguments.get("input_ids")
+        if backbone is None or ids is None or arguments.get("inputs_embeds") is not None:
+            return None
+        around = introspection.modules_around(module, [backbone])
+        if has_own_hook(around[1:]) or own_code_in(around):
+            return None
+        return Wrapper(module, backbone, forward, arguments, self.state.host)
 
     def _outer(self, module: nn.Module, arguments: dict[str, Any]) -> Outer:
         around, (is_seq2seq, generates) = self._scope.outer, self._outers[module]

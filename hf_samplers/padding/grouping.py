@@ -7,6 +7,8 @@ import numpy as np
 
 def cheapest_cut(costs: np.ndarray, fixed: float) -> list[slice]:
     """The groups with the least total cost, where each group also costs `fixed`."""
+    if np.isinf(fixed):
+        return [slice(0, len(costs))]
     # Parting rows of one cost never pays.
     edges = np.append(np.flatnonzero(np.diff(costs, prepend=-1)), len(costs))
     firsts = costs[edges[:-1]].astype(float)

@@ -18,16 +18,15 @@ from ..base.trusted import has_own_hook, own_code_in
 from ..batch import IGNORED
 from . import costs, introspection
 from .backbone import BackboneRunner
-from .calls import MASK, Outer, given_names, targets_of
+from .calls import MASK, Outer, given_names, row_ends, targets_of
 from .checks import check_within, difference
 from .host import upload
 from .layouts import Forward
 from .lazy import plain
 from .missing import BACKBONE, HEAD
-from .outputs import without_caches
 from .patches import uncompiled
 from .reasons import Reason, Unsupported, on_all_ranks
-from .selection import HeadCall, Selection
+from .selection import HeadCall, Selection, of_the_head
 from .state import Reader, SkipState
 from .unpacking import States
 
@@ -41,7 +40,10 @@ Selecting = Callable[[Forward, dict[str, Any], Selection], Any]
 
 
 def has_language_head(module: PreTrainedModel) -> bool:
-    if introspection.is_seq2seq(module) or len(introspection.backbones_of(module)) != 1:
+    backbones = introspection.backbones_of(module)
+    if len(backbones) not in ((1, 2) if introspection.is_seq2seq(module) else (1,)):
+        return False
+    if not isinstance(backbones[-1], PreTrainedModel):  # frames have no label each
         return False
     return module.get_output_embeddings() in introspection.head_modules(module)[1:]
 
@@ -56,14 +58,15 @@ class HeadRunner:
     ) -> None:
         self.name = f"{backbone.name}: head"
         self._module = module
-        self._backbone = backbone
+        self.backbone = backbone
         self._state = state
         self._sharding = backbone.sharding
         self._selecting = selecting
         self._inner_models = introspection.pretrained_models(module)[1:]
         self._innermost = introspection.backbones_of(module)
         self._needs_rows = self._has_own_code()  # in the latest call
-        self._shifts = (True, False) if module.can_generate() else (False,)
+        self._is_seq2seq = introspection.is_seq2seq(module)
+        self._shifts = (True, False) if module.can_generate() and not self._is_seq2seq else (False,)
         config = module.config.get_text_config()
         weights = getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 0)
         layers = getattr(config, "num_hidden_layers", None) or 1
@@ -123,7 +126,7 @@ class HeadRunner:
         if self._has_own_code():
             raise Unsupported(Reason.OWN_HEAD)
         shifts, like = untried[0], next(iter(tensors.values()))
-        if self._backbone.chooser.is_too_small(like):
+        if self.backbone.chooser.is_too_small(like):
             raise Unsupported(Reason.NOT_WORTH_IT)
 
         # The backbone reads the other inputs next, and one copy is one wait.
@@ -131,7 +134,10 @@ class HeadRunner:
         state.host.fetch(alike.values())
         labels = {name: state.host.read(one) for name, one in tensors.items()}
         chosen = targets_of(labels, shifts) != IGNORED
-        real = state.host.read(alike[MASK]) != 0 if MASK in alike else np.ones_like(chosen)
+        mask = alike.get(f"decoder_{MASK}" if self._is_seq2seq else MASK)
+        real = np.ones_like(chosen) if mask is None else state.host.read(mask) != 0
+        if mask is None and self._is_seq2seq:
+            real = np.arange(real.shape[1]) < row_ends(chosen).clip(1)[:, None]
         if not shifts and (chosen & ~real).any():
             raise Unsupported(Reason.PADDING_LABELS)
         return Selection(labels, shifts, chosen, real, like.device)
@@ -139,7 +145,7 @@ class HeadRunner:
     def _suits_its_reader(self, selection: Selection) -> bool:
         """Adds the positions that the reader needs. Returns whether to select at all."""
         state, is_sharded = self._state, self._sharding.is_on
-        need = self._backbone.need()[0]
+        need = self.backbone.need()[0]
         is_read = self._reader().known("reads logits")
         if need == HEAD or (is_sharded and state.is_own_loop):
             selection.chosen |= selection.real
@@ -151,15 +157,15 @@ class HeadRunner:
         pays = self._is_worthwhile(selection) or not selection.real.all()
         if need == BACKBONE or not self._sharding.ranks.any(pays and not is_copied):
             return False
-        if self._backbone.is_observed(is_selected=True, fact="head observed"):
+        if self.backbone.is_observed(is_selected=True, fact="head observed"):
             selection.expected, selection.chosen = selection.chosen, np.ones_like(selection.chosen)
         return True
 
     def _reader(self) -> Reader:
-        return self._state.reader(self._backbone.name, self._innermost[0])
+        return self._state.reader(self.backbone.name, self.backbone.module)
 
     def _is_worthwhile(self, selection: Selection) -> bool:
-        chosen, floor = selection.chosen, self._backbone.chooser.floor(selection.device)
+        chosen, floor = selection.chosen, self.backbone.chooser.floor(selection.device)
         saved = chosen[:, : chosen.shape[1] - selection.shifts].size - chosen.sum()
         # Memory counts too, so the head's share of the work matters only near the floor.
         share = self._share_of_work if floor else 1
@@ -168,7 +174,10 @@ class HeadRunner:
     def _run_selected(
         self, forward: Forward, arguments: dict[str, Any], selection: Selection
     ) -> Any:
-        output = self._selecting(forward, arguments | selection.labels_at(), selection)
+        if self._is_seq2seq:
+            selection.late = {name: arguments[name].clone() for name in selection.labels}
+        labels = selection.late or selection.labels_at()
+        output = self._selecting(forward, arguments | labels, selection)
         return self._padded_again(forward, arguments, selection, output)
 
     def _padded_again(
@@ -190,7 +199,7 @@ class HeadRunner:
         self._state.history.refuse(self._key(selection.shifts), error)
         if not self.is_possible:
             self._state.notes.add(f"The head runs on all positions. {error}", key="head")
-        if selection.inner is None:
+        if self.backbone.module not in selection.inner:
             return None
         return HeadCall(self._module, forward, arguments, selection).on(selection.states.padded())
 
@@ -244,7 +253,7 @@ def _around_labels(selection: Selection) -> tuple[np.ndarray, np.ndarray]:
 
 def _tensors(output: Any, chosen: np.ndarray) -> list[Tensor]:
     """The logits only where they are chosen, since the others come from the stock code."""
-    values = [one for one in without_caches(output).values() if isinstance(one, Tensor)]
+    values = list(of_the_head(output).values())
     for number, value in enumerate(values):
         if value.ndim > 2 and value.shape[:2] == chosen.shape:
             values[number] = value[upload(chosen, value.device)]

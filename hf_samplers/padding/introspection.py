@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Container
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -34,9 +35,39 @@ def takes(module: nn.Module, name: str) -> bool:
 
 
 def backbones_of(model: nn.Module) -> list[PreTrainedModel]:
-    """The innermost Transformers models that take tokens and return a vector for each."""
+    """The innermost Transformers models that take tokens and return a vector for each.
+
+    A speech model has none, and its stack of layers takes their place.
+    """
     innermost = [one for one in pretrained_models(model) if len(pretrained_models(one)) == 1]
-    return [one for one in innermost if takes(one, "input_ids") or takes(one, "inputs_embeds")]
+    found = [one for one in innermost if takes(one, "input_ids") or takes(one, "inputs_embeds")]
+    speech = (one for one in innermost if one.main_input_name in ("input_values", "input_features"))
+    stacks: Any = (part for one in speech for part in one.children() if has_config(part))
+    return found or [one for one in stacks if _is_stack(one)]
+
+
+def _is_stack(module: nn.Module) -> bool:
+    has_layers = any(isinstance(one, nn.ModuleList) for one in module.children())
+    return has_layers and takes(module, "hidden_states") and takes(module, "attention_mask")
+
+
+def towers_of(module: nn.Module) -> list[PreTrainedModel] | None:
+    """Its models for images or sound, if it embeds the input of one backbone. Else None."""
+    parts = [one for one in module.children() if isinstance(one, PreTrainedModel)]
+    backbones, config = backbones_of(module), getattr(module, "config", None)
+    is_wrapper = len(backbones) == 1 and backbones[0] in parts and backbones[0].config is not config
+    if not (is_wrapper and isinstance(module, PreTrainedModel)) or is_seq2seq(module):
+        return None
+    return [one for one in parts if one is not backbones[0]]
+
+
+def mixers_of(backbone: nn.Module) -> list[nn.Module]:
+    """The modules that hold a convolution over positions, as recurrent layers do too."""
+    return [
+        module
+        for module in backbone.modules()
+        if any(isinstance(one, nn.Conv1d) and one.kernel_size != (1,) for one in module.children())
+    ]
 
 
 def is_seq2seq(model: nn.Module) -> bool:
@@ -44,9 +75,13 @@ def is_seq2seq(model: nn.Module) -> bool:
     return any(getattr(config, "is_encoder_decoder", False) for config in configs)
 
 
-def is_causal(backbone: nn.Module) -> bool:
-    """By what its attention declares. A model with attention of its own may declare nothing."""
-    return any(vars(module).get("is_causal") is True for module in backbone.modules())
+def is_causal(backbone: nn.Module, model: nn.Module) -> bool:
+    """By what its attention declares, or else by whether it is all of a model that generates."""
+    declared = [vars(one)["is_causal"] for one in backbone.modules() if "is_causal" in vars(one)]
+    generating = (one for one in pretrained_models(model) if one.can_generate())
+    if declared or is_seq2seq(model):
+        return True in declared
+    return any(backbones_of(one) == [backbone] for one in generating)
 
 
 def head_modules(task_model: nn.Module) -> list[nn.Module]:

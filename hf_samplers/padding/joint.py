@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from math import inf
 from typing import Any
 
@@ -29,9 +29,10 @@ from .backbone import BackboneRunner
 from .calls import MASK, Outer
 from .choice import Request
 from .host import upload
+from .layouts import ROWS
 from .missing import BACKBONE
 from .origins import Frozen
-from .outputs import unpacked
+from .outputs import POOLED, rebuilt, unpacked
 from .reasons import Unsupported
 from .state import SkipState
 from .unpacking import Select
@@ -50,6 +51,7 @@ class JointRunner(BackboneRunner):
         if not (ahead and found):
             return super().skip(request, arguments, outer, select)
         (one, key), call = found, request.call
+        rows = one.calls[key][1] + torch.arange(call.rows)
         token_map, tokens = one.part(key, call)
         index, numbers = upload(tokens, call.device), count()
         unpacker = self._unpacker(request, token_map, outer, select)
@@ -61,6 +63,8 @@ class JointRunner(BackboneRunner):
         computed = one.token_map.tokens * call.needed.sum() / one.call.needed.sum()
         self._count(call, computed, call.needed.sum() - computed)
         values = unpacked([one.output], (1, one.token_map.tokens), part)
+        if (number := next(numbers)) < len(one.packed):
+            return rebuilt(one.output, values | {POOLED: ahead.taken(one, number, rows)})
         return self._backbone.pooled(one.output, values)
 
     def _find_pass(
@@ -68,11 +72,11 @@ class JointRunner(BackboneRunner):
     ) -> tuple[Pass, Any] | None:
         state, call = self._state, request.call
         if not state.is_tested:
-            ahead.look_at(self._module)
+            ahead.look_at(self.module)
         is_on = ahead.is_on and not self._backbone.heeds_width
         tokens, modes = (
             inputs_of(call, state.host) if is_on else {},
-            modes_of(self._module, call.device),
+            modes_of(self.module, call.device),
         )
         found = ahead.find(self, modes, call, tokens) if tokens else None
         if not ahead.ranks.any(found is None):
@@ -80,6 +84,12 @@ class JointRunner(BackboneRunner):
         calls = ahead.upcoming(self, modes, tokens) if tokens else {}
         if tokens and not calls and state.is_tested and not torch.is_grad_enabled():
             calls = slices_from(call, ahead.batch, state.host)
+        if wrapper := call.wrapper:
+            calls = dict(
+                takewhile(
+                    lambda one: not wrapper.marks_media(one[1]["input_ids"]).any(), calls.items()
+                )
+            )
         inputs = list(calls.values())
         is_alone, skips = ahead.ranks.maximum(
             len(calls) < 2, not all(one[MASK].all() for one in inputs)
@@ -93,8 +103,8 @@ class JointRunner(BackboneRunner):
                 _note_room(state, inputs, room)
             if size < 2:
                 return None
-            whole = self._request(request.forward, merged(call, inputs[:size], outer.shifts))
-            make = self._pass(whole, shares, select)
+            whole = merged(call, inputs[:size], outer.shifts, state.host)
+            make = self._pass(self._request(request.forward, whole), shares, select)
             if not ahead.ranks.any(make is None):
                 one = make(placed(dict(list(calls.items())[:size])), modes)  # type: ignore[misc]
                 ahead.passes.setdefault(self, []).append(one)
@@ -117,9 +127,12 @@ class JointRunner(BackboneRunner):
     def _pass(
         self, request: Request, shares: bool, select: Select | None
     ) -> Callable[..., Pass] | None:
-        """Runs it, if its flat layout passes. The result takes the calls and the modes."""
+        """Runs it, if a layout passes. The result takes the calls and the modes.
+
+        With `shares`, the call has room only if its prefixes take memory once.
+        """
         state, call, packed = self._state, request.call, list[Tensor]()
-        is_eager = attention_name(self._module.config) == "eager"
+        is_eager = attention_name(self.module.config) == "eager"
         if self.sharding.ranks.any(is_eager and bool(call.scored.any())):
             return None
 
@@ -130,21 +143,26 @@ class JointRunner(BackboneRunner):
         # The user's code may take a gradient through the pass, and so may a lazy output.
         is_twice = not state.is_tested or (select is None and in_process_group())
         for packing, layout in self.chooser.candidates(request):
-            if packing.layout != "flat" or (shares and not packing.shares_prefixes):
+            keeps_rows = packing.way == ROWS
+            if (shares and not packing.shares_prefixes) or (
+                keeps_rows and (shares or self.sharding.is_on)
+            ):
                 break
+            packed.clear()
             with suppress(Unsupported):  # where the check would cost more than it saves
-                if packing.shares_prefixes != shares or not self.chooser.passes_check(
-                    request, packing, layout
-                ):
+                if not self.chooser.passes_check(request, packing, layout):
                     continue
                 output, is_random = self._run_packed(request, packing, layout, keep, is_twice)
+                if output is None:
+                    continue
+                packed += [output[POOLED]] if keeps_rows and POOLED in output else []
                 generators, modules = (
                     GlobalGenerators.capture(call.device),
-                    list(self._module.modules()),
+                    list(self.module.modules()),
                 )
                 frozen = None if state.is_tested else Frozen(modules, generators)
                 made = layout.token_map, output, frozen, is_random, packed
-                return None if output is None else partial(Pass, call, *made)
+                return partial(Pass, call, *made)
         return None
 
 

@@ -1,8 +1,9 @@
-"""Ways to run a backbone's call with less padding: `Flat` and `Groups`. `Rows` is the third."""
+"""What every layout needs to know of a backbone, and the fastest layout: `Flat`."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from math import inf
 from typing import Any, Protocol
@@ -10,46 +11,49 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from ..base.overrides import overriding
 from .attention import PackedBatch, PackedMask
-from .calls import MASK, Call, row_ends
-from .grouping import cheapest_cut
+from .blocks import OnTokens, position_wise
+from .calls import MASK, Call, columns_of
 from .host import upload
-from .introspection import has_config, takes
-from .kernels import Card
+from .introspection import has_config, mixers_of, takes
 from .outputs import LAST, POOLED, Unpack, rebuilt, unpacked
 from .reasons import Reason, Unsupported
-from .token_map import NO_TOKEN, Segments, TokenMap, map_tokens
+from .token_map import Segments, TokenMap, map_tokens
 
 Forward = Callable[..., Any]
 _NOISE = "neftune_noise_alpha"
+# From the fastest down. Users know the last three as the layout "groups".
+WAYS = FLAT, JOINED, _, ROWS = "flat", "in joined mixers", "in padded mixers", "on rows"
 
 
 @dataclass(frozen=True)
 class Packing:
     """How to lay a call out."""
 
-    layout: str
+    way: str
     # Some models number a row's real tokens, and most number its columns. A check finds out.
     counts_tokens: bool = False
     shares_prefixes: bool = False
-    keeps_rows: bool = False  # in one pass, where groups would need several
+
+    @property
+    def layout(self) -> str:
+        return "flat" if self.way == FLAT else "groups"
 
 
 class Backbone:
-    """A backbone module, with what both layouts need to know of it."""
+    """A backbone module, with what the layouts need to know of it."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: Any, is_causal: bool) -> None:
         self.module = module
+        self.is_causal = is_causal
         configs = [one.config for one in module.modules() if has_config(one)]
         self.configs = list({id(config): config for config in configs}.values())
         self.takes_positions = takes(module, "position_ids")
-        # In a new model, half precision can round its leak away before a check sees it.
-        self.has_convolution = any(
-            isinstance(one, nn.Conv1d) and one.kernel_size != (1,) for one in module.modules()
-        )
+        self.mixers = mixers_of(module)
+        self.others: set[nn.Module] = set()  # see `OnTokens`
         # From this position on, Llama 4 scales its queries, by too little for a check in bfloat16.
         scaling = (one for one in module.modules() if vars(one).get("attn_temperature_tuning"))
         self.longest_sequence = min((vars(one)["floor_scale"] for one in scaling), default=inf)
@@ -61,10 +65,23 @@ class Backbone:
             one for one in module.modules() if isinstance(one, nn.Embedding) or _NOISE in vars(one)
         ]
 
+    def obstacle(self, way: str, call: Call, gaps: str) -> str:
+        """Why a check needn't even try it."""
+        obstacles = {
+            "its decoder attends to an encoder": call.source_width,
+            # In a new model, half precision can round that leak away before a check sees it.
+            "a convolution would run across the rows": self.mixers and way == FLAT,
+            "it takes no position ids": not self.takes_positions,
+            "it has no convolution": way != FLAT and not self.mixers,
+            "a convolution reads padding": way != FLAT and ("holes" in gaps or not self.is_causal),
+            "no kernel takes joined rows": way == JOINED and "causal_conv1d" not in sys.modules,
+        }
+        return next((words for words, holds in obstacles.items() if holds and way != ROWS), "")
+
     def pooled(self, output: Any, values: dict[str, Any]) -> Any:
         """The output with these values. Its pooler has seen the packed sequence as one row."""
         if POOLED in output:
-            values[POOLED] = self.module.pooler(values[LAST])  # type: ignore[operator]
+            values[POOLED] = self.module.pooler(values[LAST])
         return rebuilt(output, values)
 
     def default_positions(self, call: Call, packing: Packing) -> Tensor:
@@ -87,38 +104,41 @@ class Backbone:
             yield
 
     @contextmanager
-    def _checkpoints(self, change: Callable[[partial], Any]) -> Iterator[None]:
+    def _checkpoints(self, change: Callable[[nn.Module, partial], Any]) -> Iterator[None]:
         """Changes the functions through which Transformers and FSDP checkpoint a layer."""
         with ExitStack() as stack:
             for module in self.module.modules():
                 for name, function in list(vars(module).items()):
                     if type(function) is partial and "checkpoint" in name:
-                        stack.enter_context(overriding(module, **{name: change(function)}))
+                        stack.enter_context(overriding(module, **{name: change(module, function)}))
             yield
 
     def not_reentrant(self) -> AbstractContextManager:
         """Reentrant checkpoints give a weight a gradient for each pass, which DDP refuses."""
         return self._checkpoints(
-            lambda one: (
+            lambda _, one: (
                 partial(one, use_reentrant=False) if one.keywords.get("use_reentrant") else one
             )
         )
 
     @contextmanager
-    def recomputing(self, context: Callable[[], AbstractContextManager]) -> Iterator[None]:
-        """Enters `context` now, and again wherever a checkpoint runs a layer a second time."""
-        is_open = True
+    def on_tokens(self, packer: OnTokens) -> Iterator[None]:
+        """Uses it now, and again wherever a checkpoint runs a layer a second time."""
+        blocks = set(position_wise(self.module))
 
-        def within(layer: Forward, *args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if is_open else context():
+        def within(owner: nn.Module, layer: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return layer(*args, **kwargs)
+            with packer.using(filter(blocks.__contains__, owner.modules())):
                 return layer(*args, **kwargs)
 
-        def checkpoint(inner: Forward, layer: Forward, *args: Any, **kwargs: Any) -> Any:
-            return inner(partial(within, layer), *args, **kwargs)
+        def checkpoint(
+            owner: nn.Module, inner: Forward, layer: Any, /, *args: Any, **more: Any
+        ) -> Any:
+            return inner(partial(within, owner, layer), *args, **more)
 
-        with context(), self._checkpoints(lambda one: partial(checkpoint, one)):
+        with packer.using(blocks), self._checkpoints(partial(partial, checkpoint)):
             yield
-        is_open = False
 
 
 def _positions(call: Call, packing: Packing) -> np.ndarray:
@@ -127,13 +147,14 @@ def _positions(call: Call, packing: Packing) -> np.ndarray:
     return np.broadcast_to(np.arange(call.width), call.mask.shape)
 
 
-def tokens_of(call: Call, packing: Packing) -> tuple[TokenMap, Segments]:
+def tokens_of(call: Call, packing: Packing, places: Any = ...) -> tuple[TokenMap, Segments]:
+    """Of the call, or of some rows and columns of it."""
     inputs = []
     if packing.shares_prefixes:
-        inputs = [part for values in call.on_host.values() for part in _columns(values)]
+        inputs = columns_of(call.on_host)
         if inputs and call.gaps.any() and "position_ids" not in call.on_host:
             inputs.append(_positions(call, packing))
-    return map_tokens(call.mask, call.scored, inputs)
+    return map_tokens(call.mask[places], call.scored[places], [one[places] for one in inputs])
 
 
 class Layout(Protocol):
@@ -159,24 +180,19 @@ class Flat:
     def run(self, forward: Forward, unpack: Unpack, rows: np.ndarray | None = None) -> Any:
         """The padded call's output. `unpack` may return only some `rows`."""
         backbone, call, tokens = self._backbone, self._call, self.token_map.tokens
-        if call.source_width:
-            raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "its decoder attends to an encoder")
-        if not backbone.takes_positions:
-            raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "it takes no position ids")
-        if backbone.has_convolution:
-            raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "a convolution would run across the rows")
         if tokens >= backbone.longest_sequence:
             raise Unsupported(
                 Reason.LAYOUT_UNSUPPORTED, "its attention counts the positions itself"
             )
-        ready = call.ready_masks
+        # Where they are causal, the backbone builds the same, and a kernel can then apply them.
+        ready = call.ready_masks if call.looks_ahead else None
         is_one_mask = isinstance(ready, Tensor)
         batch = PackedBatch(
             self.segments, backbone.configs, call.device, ready if is_one_mask else None
         )
         arguments = self._packed_arguments()
         if ready is not None and not is_one_mask:
-            arguments[MASK] = tree_map_only(Tensor, partial(PackedMask.from_tensor, batch), ready)
+            arguments[MASK] = tree_map(partial(PackedMask.from_tensor, batch), ready)
         with batch.using(), backbone.noise_scaled(tokens / call.width):
             output = forward(**arguments)
         return backbone.pooled(output, unpacked([output], (1, tokens), unpack))
@@ -192,68 +208,3 @@ class Flat:
         }
         packed[MASK] = torch.ones_like(packed[MASK])
         return call.arguments_with(packed)
-
-
-def _columns(values: np.ndarray) -> list[np.ndarray]:
-    """Position ids of several axes are one input for each axis."""
-    return list(np.moveaxis(values.reshape(*values.shape[:2], -1), -1, 0))
-
-
-class Groups:
-    """Rows of like length together, each group padded to its own longest row."""
-
-    shared = 0
-
-    def __init__(self, backbone: Backbone, call: Call, packing: Packing, cost: float) -> None:
-        """Each group costs `cost` tokens more."""
-        self._backbone = backbone
-        self._call = call
-        self._packing = packing
-        first = call.needed.argmax(axis=1)
-        spans = row_ends(call.needed) - first
-        self._order = np.argsort(-spans, kind="stable")
-        sizes = spans[self._order]
-        # A group without padding gets no mask, and grouped queries then get SDPA's math kernel.
-        spare = int(Card.of(call.device).is_accelerator)
-        if spare and sizes[0] == call.width:
-            sizes[: np.count_nonzero(sizes == call.width) + 1] = call.width
-        self._groups = []
-        for cut in cheapest_cut(sizes, cost):
-            # Some models take a single position for a step of generation.
-            width = min(max(int(sizes[cut.start]) + spare, 2), call.width)
-            rows = self._order[cut]
-            self._groups.append((rows, width, np.minimum(first[rows], call.width - width)))
-        parts = [
-            ((rows * call.width + starts)[:, None] + np.arange(width)).ravel()
-            for rows, width, starts in self._groups
-        ]
-        source = np.concatenate(parts)
-        slot = np.empty(call.mask.size, np.int64)
-        slot[source] = np.arange(len(source))
-        self.token_map = TokenMap(
-            np.where(call.needed, slot.reshape(call.mask.shape), NO_TOKEN), source
-        )
-        self.passes = [len(part) for part in parts]
-
-    def run(self, forward: Forward, unpack: Unpack, rows: np.ndarray | None = None) -> Any:
-        """The padded call's output. `unpack` may return only some `rows`."""
-        backbone, call = self._backbone, self._call
-        # Cutting padding off the left renumbers the columns.
-        renumbers = call.gaps.any() and not self._packing.counts_tokens and backbone.takes_positions
-        if renumbers and "position_ids" not in call.per_token:
-            positions = {"position_ids": backbone.default_positions(call, self._packing)}
-            call = replace(call, per_token=call.per_token | positions)
-        outputs = []
-        with backbone.not_reentrant():
-            for group in self._groups:
-                with backbone.noise_scaled(group[1] / call.width):
-                    outputs.append(
-                        forward(**call.select(*group).without_source_padding().arguments)
-                    )
-        first_rows, first_width, _ = self._groups[0]
-        values = unpacked(outputs, (len(first_rows), first_width), unpack)
-        if POOLED in outputs[0]:
-            places = np.argsort(self._order)[slice(None) if rows is None else rows]
-            pooled = torch.cat([output[POOLED] for output in outputs])
-            values[POOLED] = pooled[upload(places, pooled.device)]
-        return rebuilt(outputs[0], values)

@@ -83,6 +83,10 @@ def follow(func: Any, named: dict[str, Any]) -> Any:
         is_scored = (named["target"] != named["ignore_index"]).cpu()
         scored = compact(first.missing).amax(min(1, first.missing.ndim - 1)) * is_scored
         return [scored, NOTHING] if named["reduction"] == 0 else NOTHING + level_of(scored)
+    if name == "_ctc_loss":  # of (frames, rows, classes)
+        lengths = torch.as_tensor(named["input_lengths"], device="cpu")
+        is_read = torch.arange(len(first.missing), device="cpu")[:, None] < lengths
+        return _where(first, is_read[..., None]).max()
     return _moved(name, first.missing, named)
 
 

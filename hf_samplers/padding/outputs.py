@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,18 +46,23 @@ def rebuilt(output: ModelOutput, values: dict[str, Any]) -> ModelOutput:
     return result
 
 
-def unpacked(outputs: list[Any], shape: tuple[int, int], unpack: Unpack) -> dict[str, Any]:
-    """The values that these outputs have for each token. The first one's input had `shape`."""
+def unpacked(
+    outputs: list[Any], shape: tuple[int, int], unpack: Unpack, tokens: int = 0
+) -> dict[str, Any]:
+    """The values that these outputs have for each token.
 
+    The first one's input had `shape`. Its blocks may have had fewer `tokens`.
+    """
     if not isinstance(outputs[0], ModelOutput):
         raise Unsupported(Reason.LAYOUT_UNSUPPORTED, "it doesn't return a ModelOutput")
     names = [name for name in outputs[0] if name != POOLED]
-    return {
-        name: _unpacked(name, [output[name] for output in outputs], shape, unpack) for name in names
-    }
+    each = partial(_unpacked, shape, tokens, unpack)
+    return {name: each(name, [output[name] for output in outputs]) for name in names}
 
 
-def _unpacked(name: str, values: list[Any], shape: tuple[int, int], unpack: Unpack) -> Any:
+def _unpacked(
+    shape: tuple[int, int], tokens: int, unpack: Unpack, name: str, values: list[Any]
+) -> Any:
     first = values[0]
     if first is None:
         return None
@@ -64,10 +70,14 @@ def _unpacked(name: str, values: list[Any], shape: tuple[int, int], unpack: Unpa
         return NoCache()
     if isinstance(first, tuple | list):
         layers = zip(*values, strict=True)
-        return type(first)(_unpacked(name, list(layer), shape, unpack) for layer in layers)
+        return type(first)(_unpacked(shape, tokens, unpack, name, list(layer)) for layer in layers)
     if isinstance(first, Tensor) and first.ndim > 2 and first.shape[:2] == shape:
         return unpack(name, _joined([value.flatten(0, 1) for value in values]))
-    if isinstance(first, Tensor) and first.shape[:-1] == (shape[0] * shape[1],):
+    if (
+        isinstance(first, Tensor)
+        and first.ndim == 2
+        and len(first) in (shape[0] * shape[1], tokens)
+    ):
         # A router's logits have rows and positions in one dimension.
         return unpack(name, _joined(values)).flatten(0, 1)
     raise Unsupported(Reason.LAYOUT_UNSUPPORTED, f"{name} has no value for each token")

@@ -23,6 +23,7 @@ class Patch:
 
     A compiler ends its graph at a handler, and compiles the wrapped method when that calls it.
     With `is_eager_only`, or if the graph may not end, it passes over the handler instead.
+    With a `keyword`, the handlers get only the calls that have it.
     """
 
     def __init__(
@@ -31,9 +32,11 @@ class Patch:
         owner: object,
         handlers: dict[str, Handler],
         is_eager_only: bool = False,
+        keyword: str = "",
     ) -> None:
         self.owner: object = owner
         self._is_eager_only = is_eager_only
+        self._keyword = keyword
         self._module = module
         self._handlers = handlers
         self._earlier = {name: vars(module).get(name) for name in (*handlers, "__getstate__")}
@@ -60,7 +63,8 @@ class Patch:
             if module is not self._module:
                 # Accelerate wrapped us, and a deep copy bound its wrapper to the copy.
                 return (function or getattr(type(module), name))(module, *args, **kwargs)
-            if torch.compiler.is_compiling() and self._is_passed_over():
+            is_other = self._keyword and self._keyword not in kwargs
+            if is_other or (torch.compiler.is_compiling() and self._is_passed_over()):
                 # Layers share their class's function, and so their compiled graph.
                 return function(module, *args, **kwargs) if function else inner(*args, **kwargs)
             if name not in self._handlers:

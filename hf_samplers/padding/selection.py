@@ -5,7 +5,9 @@ match. To run the head again on other states, the model is called with the backb
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +28,8 @@ from .origins import Frozen, Origin, check_unchanged, lazily
 from .outputs import LAST, rebuilt
 from .unpacking import States
 
+_OF_SOURCE = (LAST, f"encoder_{LAST}")
+
 
 @dataclass
 class Selection:
@@ -39,11 +43,15 @@ class Selection:
     # Those that its reader is taken to need. In an observed pass, all are chosen even so.
     expected: np.ndarray | None = None
     states: States = field(init=False)
-    # The model that the task model calls, and its output.
-    inner: tuple[nn.Module, Any] | None = None
+    # The models inside the task model, with their outputs. The last one's has the states.
+    inner: dict[nn.Module, Any] = field(default_factory=dict)
+    # Labels that a decoder's input is made from, so that they are replaced only after it has run.
+    late: dict[str, Tensor] = field(default_factory=dict)
 
     def take(self, states: States) -> Tensor:
         self.states = states
+        for name, labels in self.late.items():
+            labels.data = self.labels_at()[name]
         tokens = np.append(states.token_map.slot[self.chosen].clip(0), 0).astype(np.int64)
         return states.packed.index_select(0, upload(tokens, states.packed.device))[None]
 
@@ -72,17 +80,19 @@ class HeadCall:
 
     def on(self, states: Tensor, labels: dict[str, Tensor] | None = None) -> Any:
         """The model's output for these last hidden states."""
-        assert self.selection.inner is not None
-        inner, output = self.selection.inner
-        with overriding(inner, forward=lambda *_, **__: rebuilt(output, {LAST: states})):
+        *_, (last, output) = self.selection.inner.items()
+        outputs = self.selection.inner | {last: rebuilt(output, {LAST: states})}
+        with ExitStack() as stack:
+            for inner, own in outputs.items():
+                stack.enter_context(overriding(inner, forward=partial(_return, own)))
             return self.forward(**self.arguments | (labels or {}))
 
     def padded_again(self, output: Any) -> Any:
         """The output for the chosen positions, in the shapes of the padded call's."""
         chosen, values = self.selection.chosen, {}
         count, loss = int(chosen.sum()), output.get("loss")
-        for name, value in output.items():
-            if not isinstance(value, Tensor) or value.ndim < 2 or len(value) != 1:
+        for name, value in of_the_head(output).items():
+            if value.ndim < 2 or len(value) != 1:
                 continue
             if value.ndim > 2 and value.shape[1] == count + 1:
                 tie = _Tie(chosen)
@@ -108,12 +118,23 @@ class HeadCall:
         if not self.is_sharded:
             generators = GlobalGenerators.capture(logits.device)
             origin.frozen = Frozen(head_modules(self.module), generators)
-            origin.compute = partial(self._later_logits, name, logits[0, -1].detach().clone())
+            origin.compute = partial(
+                self._without_source().later_logits, name, logits[0, -1].detach().clone()
+            )
             origin.inputs = [states.padded()]
             origin.weights = [one for one in origin.frozen.weights if one.requires_grad]
         return lazily(origin, logits.squeeze(0), watch)
 
-    def _later_logits(self, name: str, spare: Tensor, places: np.ndarray, states: Tensor) -> Tensor:
+    def _without_source(self) -> "HeadCall":
+        """An encoder's output that is kept here would count as one that the user has kept."""
+        selection = copy(self.selection)
+        selection.inner = {
+            module: rebuilt(own, {name: torch.empty(0) for name in _OF_SOURCE if name in own})
+            for module, own in self.selection.inner.items()
+        }
+        return replace(self, selection=selection)
+
+    def later_logits(self, name: str, spare: Tensor, places: np.ndarray, states: Tensor) -> Tensor:
         """The spare token comes last again, and shows whether the head is the same."""
         index = upload(np.append(places, self.selection.states.token_map.source[0]), states.device)
         if isinstance(states, LazyPadded):
@@ -123,6 +144,15 @@ class HeadCall:
         logits = self.on(taken[None], self.selection.labels_at(places))[name][0]
         check_unchanged(spare, logits[-1].detach(), self.tolerance)
         return logits[:-1]
+
+
+def _return(output: Any, *_: Any, **__: Any) -> Any:
+    return output
+
+
+def of_the_head(output: Any) -> dict[str, Tensor]:
+    named = ((name, one) for name, one in output.items() if isinstance(one, Tensor))
+    return {name: one for name, one in named if not name.startswith(("encoder_", "image_"))}
 
 
 class _Tie:
@@ -156,7 +186,7 @@ class _Tied(torch.autograd.Function):
 
 
 def _scattered(values: Tensor, chosen: np.ndarray, is_shifted: bool) -> Tensor:
-    """Values for each label, such as TRL's trail-probabilities, with zeros where there is none."""
+    """Values for each label, such as TRL's log-probabilities, with zeros where there is none."""
     index = upload(np.flatnonzero(chosen), values.device)
     zeros = values.new_zeros(chosen.size, *values.shape[1:])
     padded = zeros.index_copy(0, index, values).unflatten(0, chosen.shape)

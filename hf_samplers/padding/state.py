@@ -105,6 +105,11 @@ class SkipState:
     notes: Notes = field(default_factory=Notes)
     last_error: Unsupported | None = None  # why the latest padded call ran padded
 
+    @property
+    def may_share_draws(self) -> bool:
+        """Rows that share dropout masks leave only a sum over rows its expected gradient."""
+        return self.is_row_wise and self.is_tested
+
     def note_padded(self, reason: Reason, detail: str = "") -> None:
         refused = (name for name, _ in self.history.refused.values())
         is_final = reason.name in refused or reason in (

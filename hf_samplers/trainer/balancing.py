@@ -33,7 +33,8 @@ def balance_cost(trainer: Trainer, loader: StepLoader[Any]) -> str | None:
     is_hooked = any(code_inside(backbone, is_vouched=False) for backbone in backbones)
     if any(loader.world.gather(bool(why_padded(trainer) or is_hooked))):
         return "padded"
-    if not option(trainer.args, "share_prefixes") or not any(map(is_causal, backbones)):
+    shares = any(is_causal(backbone, trainer.model) for backbone in backbones)
+    if not (shares and option(trainer.args, "share_prefixes")):
         return "sum"
     distinct, real = _slowest_ranks_tokens(loader, None)
     if distinct >= (1 - LEAST_SAVING) * real:

@@ -182,7 +182,7 @@ class Lookahead:
         with ExitStack() as stack:
             if ahead is not None:
                 ahead.batch = batch
-                backward = partial(_backward, ahead, accelerator.backward)
+                backward = partial(self._backward, ahead, accelerator.backward)
                 stack.enter_context(overriding(accelerator, backward=backward))
                 stack.enter_context(overriding(self._state, ahead=ahead))
                 for weight in () if ahead.is_on else self._trainer.model.parameters():
@@ -194,10 +194,18 @@ class Lookahead:
         if self._ahead is not None and not self._ahead.in_backward:
             self._stop(TAKES_A_GRADIENT)
 
-
-def _backward(ahead: Ahead, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
-    with ahead.carrying(loss) as carrying:
-        backward(carrying, **kwargs)
+    def _backward(
+        self, ahead: Ahead, backward: Callable[..., None], loss: Tensor, **more: Any
+    ) -> None:
+        passes = [one for own in ahead.passes.values() for one in own]
+        is_early = passes and all(one.last > ahead.batch for one in passes)
+        if is_early and self._trainer.is_deepspeed_enabled:
+            # ZeRO-2 fails if no weight gets a gradient, as under LoRA. ZeRO-3's weights are empty.
+            trained = (one for one in self._trainer.model.parameters() if one.requires_grad)
+            weight = min(trained, key=torch.numel)
+            loss = loss if hasattr(weight, "ds_id") else loss + 0 * weight.flatten()[0]
+        with ahead.carrying(loss) as carrying:
+            backward(carrying, **more)
 
 
 def _generated(trainer: Trainer, count: int) -> list[dict[str, Tokens]]:

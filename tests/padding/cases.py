@@ -51,6 +51,7 @@ OPTIONS = {
     "bloom": {},
     "mamba": {},
     "bert": _ENCODER,
+    "albert": {**_ENCODER, "embedding_size": 16, "classifier_dropout_prob": 0.0},
     "roberta": _ENCODER,
     "convbert": {**_ENCODER, "embedding_size": 16},
     "big_bird": {**_ENCODER, "block_size": 4, "num_random_blocks": 1},
@@ -88,6 +89,24 @@ def batch(lengths=LATER, head="CausalLM", width=None):
 
 def left(rows):
     return {name: value.flip(1) for name, value in rows.items()}
+
+
+def both_sides(rows):
+    shifts = (
+        (100 - rows["attention_mask"].sum(1)) // 2 if rows["labels"].shape[1] == 100 else [0] * 4
+    )
+    return {
+        name: torch.stack([row.roll(int(n)) for row, n in zip(value, shifts, strict=True)])
+        for name, value in rows.items()
+    }
+
+
+def holes(rows):
+    is_hole = torch.arange(rows["labels"].shape[1]) % 9 > 6
+    return rows | {
+        "attention_mask": rows["attention_mask"] * ~is_hole,
+        "labels": rows["labels"].masked_fill(is_hole, -100),
+    }
 
 
 def own_loss(model, rows):

@@ -42,30 +42,12 @@ def test_the_stock_gradient(kind, head, attention, layout):
     assert skipper.layout == layout
     rows = c.batch(head=head)
     assert c.error(model, rows) < 1e-5
-    assert REAL <= c.positions(model, rows) <= REAL * (1 if layout == "flat" else 1.7)
+    assert REAL <= c.positions(model, rows) <= REAL * (1 if layout == "flat" else 1.1)
     if head == "CausalLM":
         assert c.positions(model, rows, model.get_output_embeddings()) == c.LABELLED + 1
 
 
-def both_sides(rows):
-    shifts = (
-        (100 - rows["attention_mask"].sum(1)) // 2 if rows["labels"].shape[1] == 100 else [0] * 4
-    )
-    return {
-        name: torch.stack([row.roll(int(n)) for row, n in zip(value, shifts, strict=True)])
-        for name, value in rows.items()
-    }
-
-
-def holes(rows):
-    is_hole = torch.arange(rows["labels"].shape[1]) % 9 > 6
-    return rows | {
-        "attention_mask": rows["attention_mask"] * ~is_hole,
-        "labels": rows["labels"].masked_fill(is_hole, -100),
-    }
-
-
-@pytest.mark.parametrize("masked", [c.left, both_sides, holes])
+@pytest.mark.parametrize("masked", [c.left, c.both_sides, c.holes])
 @pytest.mark.parametrize(
     ("kind", "head", "layout"),
     [
@@ -223,11 +205,7 @@ def test_two_towers_each_get_their_own_layout():
     skip_padding(model, pairs(c.PROBE))
     assert c.error(model, pairs(c.LATER), loss) < 1e-5
     assert c.positions(model, pairs(c.LATER), loss=loss) == REAL
-    assert (
-        REAL + 16
-        < c.positions(model, pairs(c.LATER), c.first_linear(model.passage), loss=loss)
-        < 450
-    )
+    assert c.positions(model, pairs(c.LATER), c.first_linear(model.passage), loss=loss) == REAL + 16
 
 
 @pytest.mark.parametrize(("kind", "head"), [("llama", "CausalLM"), ("bert", CLASSES)])

@@ -110,13 +110,13 @@ def stock_classes(name):
     return getattr(home, f"{name}Trainer"), getattr(home, f"{name}Config")
 
 
-def trl_trainer(kind, config, name, folder, **more):
+def trl_trainer(kind, config, name, folder, model=m.llama, **more):
     data, others, options, _ = inputs_for(name)
     tokenizer = m.tokenizer()
     tokenizer.chat_template = "{% for turn in messages %}{{ turn['content'] }} w3{% endfor %}"
     # GRPO and RLOO load their reference model from where the policy came from.
-    m.llama().save_pretrained(folder / "model")
-    model = tf.AutoModelForCausalLM.from_pretrained(folder / "model")
+    (model := model()).save_pretrained(folder / "model")
+    model = type(model).from_pretrained(folder / "model")
     args = m.arguments(folder, config, **p.SGD | {"bf16": False} | options | more)
     return kind(
         **{"model": model, **others},

@@ -66,10 +66,13 @@ def untied_t5():
 
 
 def qlora(folder, storage):
+    config = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=storage)
+    return with_lora(tf.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config))
+
+
+def with_lora(model):
     import peft
 
-    config = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=storage)
-    model = tf.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
     torch.manual_seed(0)
     adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     return peft.get_peft_model(model, adapter)
@@ -174,9 +177,9 @@ def test_no_more_is_gathered_at_once_than_in_the_stock_run(setup, name, layout, 
 
 
 @in_new_processes
-def _running_ahead(setup, folder):
+def _running_ahead(setup, folder, has_lora):
     data = [{"input_ids": ROWS[0] * 3 + ids[:9], "labels": ROWS[0] * 3 + ids[:9]} for ids in ROWS]
-    build = partial(p.build, model=LLAMA, data=data)
+    build = partial(p.build, model=lambda: with_lora(LLAMA()) if has_lora else LLAMA(), data=data)
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6}
     stock, ours = (
         run(setup, kind, build, folder, max_tokens_per_pass=150, **options)[0]
@@ -186,9 +189,10 @@ def _running_ahead(setup, folder):
     return np.median(ours.positions / stock.positions)
 
 
+@pytest.mark.parametrize("has_lora", [slow(False), True])
 @pytest.mark.parametrize("setup", [one if one == "zero2" else slow(one) for one in SETUPS])
-def test_one_pass_serves_several_batches_except_under_fsdp(setup, tmp_path):
-    for share in on_ranks(2, _running_ahead, setup, tmp_path):
+def test_one_pass_serves_several_batches_except_under_fsdp(setup, has_lora, tmp_path):
+    for share in on_ranks(2, _running_ahead, setup, tmp_path, has_lora):
         assert share == 1 if "fsdp" in setup else share < 0.6
 
 
