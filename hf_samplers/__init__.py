@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from .base.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .bulk import map_in_batches
+    from .bulk.mapping import map_in_batches
+    from .bulk.scoring import score_labels
     from .compat.distributed import (
         DistributedProxySampler,
         DistributedSortishSampler,
@@ -55,6 +56,7 @@ __all__ = [
     "map_in_batches",
     "prepare_loader",
     "read_lengths",
+    "score_labels",
     "skip_padding",
 ]
 
@@ -64,7 +66,8 @@ _MODULES = {
     "prepare_loader": ".data.prepare",
     "skip_padding": ".padding",
     "make_report": ".report.summary",
-    "map_in_batches": ".bulk",
+    "map_in_batches": ".bulk.mapping",
+    "score_labels": ".bulk.scoring",
     "BalancedBatchSampler": ".data.samplers",
     "SortishBatchSampler": ".data.samplers",
     "TokenBudgetBatchSampler": ".data.samplers",

@@ -285,3 +285,14 @@ def test_vision_language(run):
     for batch in script.trainer.get_train_dataloader():
         tiles = batch["pixel_values"].flatten(2).any(dim=2).sum()
         assert batch["input_ids"].numel() + 16 * tiles <= 400
+
+
+def test_multiple_choice(run, llama):
+    choices = [texts(3, longest=3, seed=seed) for seed in range(9)]
+    write_rows("data.jsonl", question=texts(9), choices=choices, answer=[1] * 9)
+    script = run("multiple_choice", "--data data.jsonl --shots 2")
+    batches = (
+        {name: torch.tensor([row[name]]) for name in ("input_ids", "labels")} for row in script.rows
+    )
+    losses = np.array([llama(**one).loss.item() * (one["labels"] >= 0).sum() for one in batches])
+    assert script.picked.tolist() == losses.reshape(7, 3).argmin(axis=1).tolist()

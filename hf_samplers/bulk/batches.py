@@ -15,11 +15,10 @@ from ..data.tables import fetch_rows
 from ..lengths.units import LENGTH, TOKENS
 from ..planning.budget.cut import cut_sequence
 from ..planning.cost import batch_costs
-from ..planning.table import CostTable
 from .collating import Masks, TolerantCollator, find_masks, sequences_in
 from .rows import MeasuredData, in_workers
 
-_LEAST_BATCHES = 8  # for each of several ranks, so that one batch more makes little difference
+LEAST_BATCHES = 8  # for each of several ranks, so that one batch more makes little difference
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,21 @@ class BatchSource:
     collate: TolerantCollator
 
     def batches(self, due: np.ndarray, rank: int, workers: int) -> Iterator[CollatedRows]:
-        """The longest rows go first, so that a budget beyond the memory fails at once."""
-        rows = due[np.argsort(-self.data.table.costs[due], kind="stable")]
-        spans = _own_spans(self.data.table, rows, rank)
+        rows, spans = self._planned(due, rank)
         return chain.from_iterable(in_workers(partial(self._fetch_span, rows), spans, workers))
+
+    def _planned(self, due: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows in order, and the start and the stop there of each of this rank's batches.
+
+        The longest rows go first, so that a budget beyond the memory fails at once.
+        """
+        table, ranks = self.data.table, self.data.table.settings.num_replicas
+        rows = due[np.argsort(-table.costs[due], kind="stable")]
+        widths = table.widths[rows]
+        aim = widths.sum() / (ranks * LEAST_BATCHES) if ranks > 1 else math.inf
+        bounds = _with_two_widths(cut_sequence(widths, table.settings, aim), widths)
+        costs, _ = batch_costs(widths, bounds, table.settings.cost)
+        return rows, own_spans(np.column_stack([bounds[:-1], bounds[1:]]), costs, ranks, rank)
 
     def _fetch_span(self, rows: np.ndarray, span: np.ndarray) -> list[CollatedRows]:
         return self._fetch(rows[slice(*span)])
@@ -81,15 +91,6 @@ class BatchSource:
         return sum(math.prod(shape) for shape in shapes if len(shape) == 2)
 
 
-def _own_spans(table: CostTable, rows: np.ndarray, rank: int) -> np.ndarray:
-    """The start and the stop in `rows` of each of this rank's batches."""
-    widths, ranks = table.widths[rows], table.settings.num_replicas
-    aim = widths.sum() / (ranks * _LEAST_BATCHES) if ranks > 1 else math.inf
-    bounds = _with_two_widths(cut_sequence(widths, table.settings, aim), widths)
-    costs, _ = batch_costs(widths, bounds, table.settings.cost)
-    return np.column_stack([bounds[:-1], bounds[1:]])[_assign(costs, ranks) == rank]
-
-
 def _with_two_widths(bounds: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """Only batches of different widths tell an output per token from a vector of that size."""
     for column in widths.T:
@@ -99,11 +100,10 @@ def _with_two_widths(bounds: np.ndarray, widths: np.ndarray) -> np.ndarray:
     return bounds
 
 
-def _assign(costs: np.ndarray, ranks: int) -> np.ndarray:
+def own_spans(spans: np.ndarray, costs: np.ndarray, ranks: int, rank: int) -> np.ndarray:
     """Each batch goes to the rank with the least work so far."""
-    loads, owners = [(0.0, rank) for rank in range(ranks)], np.empty(len(costs), np.int32)
+    loads, owners = [(0.0, one) for one in range(ranks)], np.empty(len(costs), np.int32)
     for batch, cost in enumerate(costs):
-        load, rank = loads[0]
-        heapq.heapreplace(loads, (load + cost, rank))
-        owners[batch] = rank
-    return owners
+        load, owners[batch] = loads[0]
+        heapq.heapreplace(loads, (load + cost, loads[0][1]))
+    return spans[owners == rank]

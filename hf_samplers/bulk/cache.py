@@ -87,7 +87,7 @@ class Cache:
                 f"any data. {_START_AGAIN}"
             ) from error
         if any(earlier.get(key) != value for key, value in manifest.items()):
-            how = "whose content or order differs"
+            how = "whose content or order differs, or that another model scored"
             how = how if earlier.get("rows") == self.rows else f"not {self.rows}"
             raise ValueError(
                 f"{self.folder} holds results for other data: {earlier.get('rows')} rows, {how}. "

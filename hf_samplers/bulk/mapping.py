@@ -21,6 +21,7 @@ from . import outputs
 from .batches import BatchSource, CollatedRows
 from .cache import Cache, CacheState, PartWriter, locked_folder
 from .collating import TolerantCollator, default_collator
+from .generating import refusing_to_continue_padding
 from .ranks import StoreRanks, job_ranks, own_device
 from .rows import MeasuredData
 
@@ -77,6 +78,29 @@ def map_in_batches(
         `datasets.Dataset`: A column for each output and no others, in the order of `dataset`,
         memory-mapped from `cache_dir`.
     """
+    return map_batches(BatchSource, 0, **locals())
+
+
+def map_batches(
+    source_kind: type[BatchSource],
+    function_digest: int,
+    dataset: Any,
+    function: Callable[[Any], Mapping[str, Any]],
+    *,
+    max_tokens: float,
+    collate_fn: Collator | None,
+    cache_dir: Any,
+    save_rows: int,
+    per_token: Any,
+    length_columns: Any,
+    max_batch_size: int | None,
+    oversize: str,
+    device: Any,
+    num_workers: int,
+) -> Dataset:
+    """`map_in_batches` with another way to form batches, and a cache that knows its function."""
+    if collate_fn is None:
+        function = partial(refusing_to_continue_padding, function)
     with job_ranks() as ranks:
 
         def prepare() -> tuple[MeasuredData | None, outputs.Declared | None, int]:
@@ -100,13 +124,13 @@ def map_in_batches(
             return Dataset.from_dict({})
         # A temporary folder is never used again, so there the rows needn't be read for a digest.
         term = ranks.run(lambda: data.digest_term(ranks.rank, num_workers)) if cache_dir else 0
-        content = sum(ranks.gather(term))
+        content = sum(ranks.gather(term)) + ranks.gather(function_digest)[0]
         with locked_folder(ranks, cache_dir) as folder:
             cache = Cache(folder, len(dataset))
             state = ranks.run_on_first(lambda: cache.claim(content, declared))
             if not state.finished:
                 default = partial(default_collator, may_be_raw=data.columns in ([], [LENGTH]))
-                source = BatchSource(data, TolerantCollator(collate_fn or default, ranks.rank == 0))
+                source = source_kind(data, TolerantCollator(collate_fn or default, ranks.rank == 0))
                 batches = partial(source.batches, rank=ranks.rank, workers=num_workers)
                 target = own_device() if device is None else device
                 _complete(ranks, cache, state, batches, function, target, part_rows)
@@ -167,7 +191,7 @@ def _complete(
             f"All batches had one width, so {names} may be per token or not, and nothing was cut. "
             f"To remove padding, pass per_token={names}, and else per_token=[]. With a cache_dir, "
             "no row runs again.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -15,7 +15,7 @@ from ..base.rng import GlobalGenerators
 from ..base.trusted import has_gradient_hook
 from . import introspection
 from .attention import attention_name
-from .calls import SOURCE, Call, Outer, read_call, without_cache
+from .calls import MASK, SOURCE, Call, Outer, read_call, without_cache
 from .choice import LayoutChooser, Request
 from .introspection import Sharding
 from .layouts import Backbone, Forward, Layout, Packing
@@ -24,7 +24,7 @@ from .missing import BACKBONE
 from .outputs import LAST, Unpack, rebuilt, unpacked, without_caches
 from .patches import uncompiled
 from .reasons import Reason, Unsupported, on_all_ranks
-from .state import SkipState, Work
+from .state import SkipState, TooLargeError, Work
 from .token_map import TokenMap
 from .unpacking import Select, States, Unpacker
 
@@ -57,13 +57,15 @@ class BackboneRunner:
         """The output of the padded call."""
         request, arguments = None, self._with_plain_tensors(arguments)
         try:
-            request = self._read(forward, arguments, outer, select)
-            on_all_ranks(self.sharding.ranks, partial(self._check_nobody_looks_inside, arguments))
+            request = self.read(forward, arguments, outer, select)
+            on_all_ranks(self.sharding.ranks, partial(self.check_nobody_looks_inside, arguments))
             return self.skip(request, arguments, outer, select)
         except Unsupported as error:
             reason, detail = error.reason, error.detail
         self._note_padded(reason, detail)
-        call = request.call if request else None
+        call, mask = request.call if request else None, outer.arguments.get(MASK)
+        if isinstance(mask, Tensor) and self._is_too_large(len(mask), mask.numel()):
+            raise TooLargeError
         self._count(call, call.mask.size if call else 0, 0)
         output = forward(**arguments)
         return rebuilt(output, {LAST: select(States.whole(output[LAST]))}) if select else output
@@ -98,13 +100,13 @@ class BackboneRunner:
                 arguments = arguments | {SOURCE[0]: with_stand_ins(source)}
         return plain(arguments)
 
-    def _read(
+    def read(
         self, forward: Forward, arguments: dict[str, Any], outer: Outer, select: Select | None
     ) -> Request:
         call = on_all_ranks(self.sharding.ranks, partial(self._read_call, arguments, outer, select))
-        return self._request(forward, call)
+        return self.request(forward, call)
 
-    def _request(self, forward: Forward, call: Call) -> Request:
+    def request(self, forward: Forward, call: Call) -> Request:
         gaps, is_scored = self.sharding.ranks.maximum(call.gaps.max(), bool(call.scored.any()))
         features = ["", "left padding", "holes"][gaps] + (" scored" if is_scored else "")
         flags = {name: on for name, on in call.options.items() if name.startswith("output_")}
@@ -136,7 +138,7 @@ class BackboneRunner:
             raise Unsupported(Reason.EAGER_LEFT_PADDING)
         return call
 
-    def _check_nobody_looks_inside(self, arguments: dict[str, Any]) -> None:
+    def check_nobody_looks_inside(self, arguments: dict[str, Any]) -> None:
         def wants(name: str) -> bool:
             given = arguments.get(name)
             return bool(getattr(self.module.config, name, False) if given is None else given)
@@ -155,6 +157,8 @@ class BackboneRunner:
     ) -> Any:
         state, call = self._state, request.call
         for packing, layout in self.chooser.candidates(request):
+            if self._is_too_large(call.rows, sum(layout.passes)):
+                raise TooLargeError
             skips = self.sharding.ranks.any(bool(layout.token_map.skipped.any()))
             if skips and (need := self.need())[0] == BACKBONE:
                 raise Unsupported(need[1])
@@ -184,6 +188,9 @@ class BackboneRunner:
         needs_mask = call.rows > 1 and not call.source_width  # a decoder goes by its labels
         lacks_mask = needs_mask and arguments.get("attention_mask") is None
         raise Unsupported(Reason.NO_MASK if lacks_mask else Reason.NOT_WORTH_IT)
+
+    def _is_too_large(self, rows: int, tokens: int) -> bool:
+        return rows > 1 and tokens > self._state.options.most_tokens
 
     def _unpacker(
         self, request: Request, token_map: TokenMap, outer: Outer, select: Select | None

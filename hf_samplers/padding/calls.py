@@ -239,7 +239,7 @@ def columns_of(inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
 
 def _is_packed(arguments: dict[str, Any], outer: Outer) -> bool:
     """Whether the collator has packed the rows, which it then tells by their positions."""
-    arguments = outer.wrapper.arguments if outer.wrapper else arguments
+    arguments = outer.arguments if outer.wrapper else arguments
     has_mask = arguments.get(MASK) is not None or arguments.get(SOURCE[0]) is not None
     return not has_mask and arguments.get("position_ids") is not None
 

@@ -70,12 +70,13 @@ class BackboneCheck:
     def run(
         self,
         call: Call,
+        rows: np.ndarray,
         lay_out: Callable[[Call], Layout],
         whole: Layout | None,
         is_first: int,
         is_regular: int,
     ) -> float:
-        """Returns the tolerance. With `whole`, ours runs on all rows, and else on two of them."""
+        """Returns the tolerance. With `whole`, ours runs on all rows, and else on `rows`."""
         if has_capacity(self._module):
             raise Unsupported(Reason.DEPENDS_ON_BATCH, "padding uses up a router's capacity")
         self._modules = list(self._module.modules())
@@ -86,7 +87,6 @@ class BackboneCheck:
             if "is_causal" in vars(one) or isinstance(one, nn.MultiheadAttention | nn.RNNBase)
         ]
         with dry_run(self._module) as self._snapshot, torch.no_grad(), in_eval_mode(hiding):
-            rows = _telling_rows(call, whole)
             pair = call.select(rows)
             is_cramped = bool(call.sizes) or call.mask.sum() < pair.mask.size
             stock = self._stock_rows(pair, is_cramped, cuts=bool(call.sizes))
@@ -195,13 +195,13 @@ def _is_zero(weight: Tensor) -> bool:
     return weight.requires_grad and weight.ndim > 1 and is_whole(weight) and not weight.any()
 
 
-def _telling_rows(call: Call, whole: Layout | None) -> np.ndarray:
+def telling_rows(call: Call, whole: Layout) -> np.ndarray:
     """The longest row, and the one that the layout changes most."""
     lengths = call.mask.sum(axis=1)
-    last_token = np.zeros(call.rows) if whole is None else whole.token_map.slot.max(axis=1)
+    last_token = whole.token_map.slot.max(axis=1)
     longest = np.lexsort([last_token, lengths])[-1]
     shares = np.zeros(call.rows, bool)
-    if whole is not None and whole.shared:
+    if whole.shared:
         own = np.bincount(whole.token_map.source // call.width, minlength=call.rows)
         shares = own < call.needed.sum(axis=1)
     criteria = [-lengths, last_token, lengths < call.width, shares, call.gaps, call.scored.any(1)]

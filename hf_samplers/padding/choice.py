@@ -1,6 +1,6 @@
 """Choose the layouts to try for a backbone's call, and check each of them when that is due."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
@@ -9,10 +9,10 @@ import torch
 
 from . import costs, introspection
 from .calls import Call
-from .checks import BackboneCheck
+from .checks import BackboneCheck, telling_rows
 from .introspection import Sharding
 from .kernels import Card
-from .layouts import FLAT, ROWS, WAYS, Backbone, Flat, Forward, Layout, Packing
+from .layouts import FLAT, ROWS, WAYS, Backbone, Flat, Forward, Layout, Packing, tokens_of
 from .mixers import Hybrid
 from .patches import uncompiled
 from .reasons import Reason, Unsupported
@@ -30,6 +30,8 @@ class Request:
     call: Call
     gaps: str  # empty if the rows are padded only on the right
     kind: str
+    ways: Sequence[str] = WAYS
+    keeps_order: bool = False  # whether the backbone must see all rows and columns as they are
 
 
 class LayoutChooser:
@@ -64,7 +66,7 @@ class LayoutChooser:
         self._state.history.record(
             f"{self._name}: widest", *self._sharding.ranks.maximum(call.width)
         )
-        for way in (one for one in WAYS if asked in ("auto", Packing(one).layout)):
+        for way in (one for one in request.ways if asked in ("auto", Packing(one).layout)):
             if obstacle := self._backbone.obstacle(way, call, request.gaps):
                 self.refusals[Packing(way).layout] = Unsupported(
                     Reason.LAYOUT_UNSUPPORTED, obstacle
@@ -76,7 +78,7 @@ class LayoutChooser:
                     yield from self._with_sharing(request, packing)
                 if self._note_refusal(request, packing):
                     continue
-                layout = self._lay_out(packing, call)
+                layout = self._lay_out(packing, call, inf if request.keeps_order else None)
                 if not self._is_worthwhile(layout, call):
                     self.refusals = {}
                     return
@@ -87,7 +89,7 @@ class LayoutChooser:
         call, packing = request.call, replace(plain, shares_prefixes=True)
         if not self._sharding.ranks.any(bool(call.on_host)):
             return
-        layout = self._lay_out(packing, call)
+        layout = self._lay_out(packing, call, inf if request.keeps_order else None)
         pays = layout.shared > costs.LEAST_SAVING * call.mask.sum()
         if pays and isinstance(layout, Flat):
             size = getattr(self._module.config, "hidden_size", 1)
@@ -149,7 +151,7 @@ class LayoutChooser:
         Raises `Unsupported` if it would cost more than skipping saves.
         """
         state, call, history = self._state, request.call, self._state.history
-        is_cut = len(layout.passes) > 1
+        is_cut = isinstance(layout, Rows) and layout.is_cut
         kind = f"{self._key(packing, request.gaps)}; {request.kind}{' cut' * is_cut}"
         widest = history.highest(f"{self._name}: widest")
         covers = {
@@ -164,8 +166,11 @@ class LayoutChooser:
         is_first, is_regular, is_wider, is_larger = self._sharding.ranks.maximum(is_new, *due)
         if not (is_regular or is_wider or is_larger):
             return True
-        # Two rows alone might share nothing.
-        whole = layout if packing.shares_prefixes or (is_larger and packing.way != ROWS) else None
+        rows = telling_rows(call, layout)
+        pair = call.needed[rows].sum() - tokens_of(call, packing, rows)[0].tokens
+        hides_sharing = packing.shares_prefixes and (is_cut or 2 * pair * call.rows < layout.shared)
+        is_whole = hides_sharing or (is_larger and packing.way != ROWS)
+        whole = layout if self._sharding.ranks.any(bool(is_whole)) else None
 
         def lay_out(few: Call) -> Layout:
             """Two rows show what cutting does, and the narrow ones what packing does."""
@@ -176,7 +181,7 @@ class LayoutChooser:
         check = BackboneCheck(self._module, uncompiled(request.forward), self._sharding, is_causal)
         self._pay(check.cost(call, whole, is_first, is_regular), call, layout, bool(is_regular))
         try:
-            tolerance = check.run(call, lay_out, whole, is_first, is_regular)
+            tolerance = check.run(call, rows, lay_out, whole, is_first, is_regular)
         except Unsupported as error:
             self._refuse(request, packing, error)
             return False

@@ -23,11 +23,13 @@ from .layouts import Forward
 from .mixers import mix
 from .outputs import CACHES
 from .patches import Handler, Patch, by_name
+from .prefill import prefill
 from .state import SkipOptions, SkipState
 from .towers import TowerRunner
 from .wrappers import Wrapper
 
-_GENERATING = ("generate", "generate_batch")
+_RETURNS_CACHE = "return_dict_in_generate"
+_OWN_GENERATION = (*CACHES, "custom_generate")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class _Scope:
     outer: Outer = Outer()
     selection: Selection | None = None
     selected: nn.Module | None = None  # the backbone that serves it
+    prompts_are_seen: bool | None = None  # by the user's code. None outside `generate`
 
 
 class Dispatcher:
@@ -88,9 +91,9 @@ class Dispatcher:
     def attach(self, owner: object) -> None:
         for module in self._patched:
             handlers: dict[str, Handler] = {"forward": partial(self._call, module)}
-            # In continuous batching each rank decodes at its own pace, so ranks can't agree there.
-            generators = (name for name in _GENERATING if hasattr(type(module), name))
-            handlers |= dict.fromkeys(generators, self._generate)
+            handlers["generate"] = partial(self._generate, module)
+            handlers["generate_batch"] = self._generate_batch
+            handlers = {name: one for name, one in handlers.items() if hasattr(type(module), name)}
             self._patches.append(Patch(module, owner, handlers))
         for tower in self._towers:
             self._patches.append(Patch(tower, owner, {"forward": partial(self._call_tower, tower)}))
@@ -136,7 +139,22 @@ class Dispatcher:
         with overriding(self, _scope=replace(self._scope, **changes)):
             yield
 
-    def _generate(self, generate: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _generate(
+        self, module: nn.Module, generate: Forward, args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        """Only its first pass, which reads the prompts, is ours."""
+        config = kwargs.get("generation_config") or getattr(module, "generation_config", None)
+        returns = kwargs.get(_RETURNS_CACHE, getattr(config, _RETURNS_CACHE, False))
+        is_own = len(args) > 1 or any(kwargs.get(one) is not None for one in _OWN_GENERATION)
+        is_active = (
+            self.is_active and self._scope.is_outermost and not introspection.is_seq2seq(module)
+        )
+        is_seen = is_active and bool(returns or is_own or self.has_own_reader())
+        with overriding(self, is_active=is_active), self._within(prompts_are_seen=is_seen):
+            return generate(*args, **kwargs)
+
+    def _generate_batch(self, generate: Forward, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """In continuous batching each rank decodes at its own pace, so ranks can't agree there."""
         with overriding(self, is_active=False):
             return generate(*args, **kwargs)
 
@@ -170,6 +188,7 @@ class Dispatcher:
                 return self._run(module, forward, args, kwargs)
         finally:
             self.state.host.forget_fetched()
+            self.is_active = self._scope.prompts_are_seen is None
 
     def has_own_reader(self) -> bool:
         around = [
@@ -187,7 +206,10 @@ class Dispatcher:
         wanted = arguments.get("return_dict")
         as_tuple = not (getattr(module.config, "return_dict", True) if wanted is None else wanted)
         named = arguments | {"return_dict": True} if as_tuple else arguments
-        if module in self.backbones:
+        if module in self.backbones and scope.prompts_are_seen is not None:
+            runner, is_seen = self.backbones[module], scope.prompts_are_seen
+            output = prefill(runner, self.state, forward, named, scope.outer, is_seen)
+        elif module in self.backbones:
             select = scope.selection.take if scope.selection and module is scope.selected else None
             output = self.backbones[module].run(forward, named, scope.outer, select)
         else:

@@ -104,7 +104,7 @@ class JointRunner(BackboneRunner):
             if size < 2:
                 return None
             whole = merged(call, inputs[:size], outer.shifts, state.host)
-            make = self._pass(self._request(request.forward, whole), shares, select)
+            make = self._pass(self.request(request.forward, whole), shares, select)
             if not ahead.ranks.any(make is None):
                 one = make(placed(dict(list(calls.items())[:size])), modes)  # type: ignore[misc]
                 ahead.passes.setdefault(self, []).append(one)

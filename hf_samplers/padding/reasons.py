@@ -38,6 +38,14 @@ class Reason(Enum):
     )
     UNKNOWN_INPUT = "The model is given an input that can't be packed", "Leave it out if unused"
     CACHE = "The call asks for a cache", "Pass use_cache=False, unless the cache is needed"
+    OTHER_CACHE = (
+        "The cache is not an empty DynamicCache, or the model is sharded",
+        "Leave cache_implementation unset",
+    )
+    DRAWS_TOKENS = (
+        "Dropout is active, and other masks would lead to other tokens",
+        "Set lora_dropout=0, or call model.eval()",
+    )
     INNER_STATES = (
         "The call asks for attention weights, or for hidden states with gradients",
         "Leave out output_attentions and output_hidden_states unless the loss needs them",

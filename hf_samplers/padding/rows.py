@@ -6,6 +6,7 @@ them. Where padding would cost the mixers much, rows of like length run in group
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,12 @@ def _columns(starts: np.ndarray, width: int) -> np.ndarray:
 
 class Rows:
     def __init__(self, backbone: Backbone, call: Call, packing: Packing, cost: float) -> None:
-        """Each group costs `cost` tokens more."""
+        """Each group costs `cost` tokens more. If that is infinite, the rows stay as they are."""
         self._backbone = backbone
         self._call = call
         self._packing = packing
         first = call.needed.argmax(axis=1)
-        spans = row_ends(call.needed) - first
+        spans = row_ends(call.needed) - first if cost < inf else np.full(call.rows, call.width)
         self._order = np.argsort(-spans, kind="stable")
         sizes = spans[self._order]
         # A group without padding gets no mask, and grouped queries then get SDPA's math kernel.
@@ -63,6 +64,7 @@ class Rows:
             rows = self._order[cut]
             self._groups.append(self._group(rows, width, first[rows].clip(0, call.width - width)))
 
+        self.is_cut = self._groups[-1].width < call.width
         slot, sources, self.passes = np.full(call.mask.shape, NO_TOKEN), list[np.ndarray](), []
         for group in self._groups:
             own, (row, column) = group.token_map, group.positions

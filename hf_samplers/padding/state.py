@@ -1,6 +1,7 @@
 """What the parts that skip padding share while they are on a model."""
 
 from dataclasses import dataclass, field
+from math import inf
 
 import torch
 from torch import nn
@@ -14,6 +15,10 @@ from .reasons import Reason, Unsupported
 LAYOUTS = ("auto", "flat", "groups", "off")
 
 
+class TooLargeError(torch.OutOfMemoryError):
+    """The call hasn't run."""
+
+
 @dataclass(frozen=True)
 class SkipOptions:
     layout: str = "auto"
@@ -21,6 +26,7 @@ class SkipOptions:
     group_cost: float | None = None
     # The batches are sized by their real tokens, so a padded one may not fit in memory.
     must_skip: bool = False
+    most_tokens: float = inf  # a call of several rows that would cost more raises `TooLargeError`
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS:

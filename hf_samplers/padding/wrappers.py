@@ -73,7 +73,7 @@ class Wrapper:
             return {}
         if any(one.requires_grad and one.shape[:2] == self.is_media.shape for one in floats):
             return {}
-        media = self.is_media * np.arange(1, len(embeddings) + 1)[:, None]
+        media = self.is_media * np.arange(1, len(embeddings) + 1)[:, None] * bool(floats)
         if len(self.images) == 1 and self.images[0] is not None:
             media[self.is_media] = np.repeat(*self.images[0])
         # Noise or dropout on the way makes them differ after all.

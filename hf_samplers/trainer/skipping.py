@@ -55,7 +55,8 @@ class Skipping:
         self._trainer = trainer
         self._dispatcher: Dispatcher | None = None
         # Evaluations have a history of their own, so that they change nothing about the training.
-        self._evaluated: tuple[nn.Module | None, History] = None, History()
+        self._evaluated: tuple[nn.Module | None, History, dict] = None, History(), {}
+        self._left: int | None = None  # batches of the evaluation
         self._evaluation_notes = Notes()
         self._exits = ExitStack()
 
@@ -87,15 +88,16 @@ class Skipping:
 
     @contextmanager
     def evaluating(self, host_batch: Callable[[], Any], batches: int | None) -> Iterator[None]:
-        trainer = self._trainer
-        if self._evaluated[0] is not trainer.model:
-            self._evaluated = trainer.model, History()
-        self._evaluated[1].refused |= self.history.refused
+        trainer, reduce = self._trainer, self._trainer.preprocess_logits_for_metrics
         self._left, self._is_tested = batches, has_tested_loss(trainer, evaluating=True)
-        predict = partial(self._predict, trainer.prediction_step, host_batch)
+        methods = {
+            "prediction_step": partial(self._predict, trainer.prediction_step, host_batch),
+            "preprocess_logits_for_metrics": reduce and (lambda *given: plain(reduce(*given))),
+        }
         try:
-            with overriding(trainer, prediction_step=predict):
+            with overriding(trainer, **methods):
                 yield
+            settle()
         finally:
             if not trainer.is_in_train:
                 self.close()
@@ -110,27 +112,53 @@ class Skipping:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        purpose = "evaluation" if prediction_loss_only else "prediction"
+        is_tested, host = self._is_tested and prediction_loss_only, HostCopies(host_batch(), inputs)
+        with self._without_training(model, purpose, is_tested, host):
+            result = step(model, inputs, prediction_loss_only, *args, **kwargs)
+            if self._trainer.preprocess_logits_for_metrics is None:
+                result = plain(result)
+                settle()
+        self._left = self._left and self._left - 1
+        return result
+
+    def score(
+        self, compute: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any
+    ) -> Any:
+        """For the reference scores that DPO and KTO compute before they train."""
+        if self._dispatcher is not None and self._dispatcher.is_active:
+            return compute(model, *args, **kwargs)
+        is_tested = has_tested_loss(self._trainer)
+        with self._without_training(self._trainer.model, "reference", is_tested, HostCopies()):
+            return plain(compute(model, *args, **kwargs))
+
+    @contextmanager
+    def _without_training(
+        self, model: nn.Module, purpose: str, is_tested: bool, host: HostCopies
+    ) -> Iterator[None]:
         trainer, dispatcher = self._trainer, self.dispatcher(model)
         state, notes = dispatcher.state, self._evaluation_notes
+        if self._evaluated[0] is not trainer.model:
+            self._evaluated = trainer.model, History(), {}
+        self._evaluated[1].refused |= self.history.refused
         own = {
             "history": self._evaluated[1],
+            "sightings": self._evaluated[2],
             "period": trainer.state.global_step.bit_length(),
             "horizon": _LEAST_HORIZON if self._left is None else max(self._left, 1),
-            "purpose": "evaluation" if prediction_loss_only else "prediction",
-            "has_tested_loss": self._is_tested and prediction_loss_only,
+            "purpose": purpose,
+            "has_tested_loss": is_tested,
             "observes": True,
             "checks_any_batch": False,
             "notes": notes,
-            "host": HostCopies(host_batch(), inputs),
-            "sightings": {},
+            "host": host,
             "layouts": {},
             "last_error": None,
         }
-        self._left = self._left and self._left - 1
         with overriding(state, **own), overriding(dispatcher, is_active=True):
-            result = plain(step(model, inputs, prediction_loss_only, *args, **kwargs))
-            settle()
+            settle()  # the last batch's logits may have been read since its step
+            state.commit()
+            yield
             state.commit()
         for line in notes.take_new():
             tell(trainer, f"skip_padding in evaluation: {line}")
-        return result

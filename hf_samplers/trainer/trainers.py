@@ -63,7 +63,10 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._feed: StepFeed | None = None  # None while the batches are someone else's
         self._epoch_start: GlobalGenerators | None = None  # for those
         self._before_loading: Any = None  # what train() has left for its own first loader to do
-        super().__init__(*args, **kwargs)
+        try:
+            super().__init__(*args, **kwargs)
+        finally:
+            self._skipping.close()  # TRL may have computed its reference scores
         if (original := self.pop_callback(JITCheckpointCallback)) is not None:
             self.add_callback(CheckpointAtStepEnd(original, self._save_now))
 
@@ -286,6 +289,10 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             self._has_told_of_means = True
             tell(self, evaluator.difference)
         return output
+
+    def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
+        """The parent's, if it is one of TRL's DPO and KTO trainers."""
+        return self._skipping.score(super().compute_ref_log_probs, *args, **kwargs)
 
     # Checkpoints
 

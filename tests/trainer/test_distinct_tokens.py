@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 import transformers as tf
 from datasets import Dataset
 
@@ -110,8 +111,9 @@ def stock_classes(name):
     return getattr(home, f"{name}Trainer"), getattr(home, f"{name}Config")
 
 
-def trl_trainer(kind, config, name, folder, model=m.llama, **more):
+def trl_trainer(kind, config, name, folder, model=m.llama, ref_model=None, repeats=1, **more):
     data, others, options, _ = inputs_for(name)
+    others |= {"ref_model": ref_model} if ref_model else {}
     tokenizer = m.tokenizer()
     tokenizer.chat_template = "{% for turn in messages %}{{ turn['content'] }} w3{% endfor %}"
     # GRPO and RLOO load their reference model from where the policy came from.
@@ -121,7 +123,7 @@ def trl_trainer(kind, config, name, folder, model=m.llama, **more):
     return kind(
         **{"model": model, **others},
         args=args,
-        train_dataset=Dataset.from_dict(data),
+        train_dataset=Dataset.from_dict(data).repeat(repeats),
         processing_class=tokenizer,
     )
 
@@ -184,3 +186,41 @@ def test_dpo_is_judged_though_the_policy_equals_its_reference(loss, splits, tmp_
     else:
         with pytest.raises(ValueError, match="doesn't split"):
             trainer.train()
+
+
+@pytest.mark.parametrize("name", ["DPO", "KTO"])
+def test_precomputed_reference_scores_share_their_prompts(name, tmp_path):
+    (kind, config), scores, counts = stock_classes(name), [], []
+    for own in (kind, getattr(ours, f"{name}Trainer")):
+        reference = m.llama(initializer_range=0.1).eval()
+        counts.append(m.count_positions(m.first_linear(reference), in_any_pass=True))
+        options = {"precompute_ref_log_probs": True, "repeats": 4, "per_device_train_batch_size": 2}
+        trainer = trl_trainer(own, config, name, tmp_path, ref_model=reference, **options)
+        scores.append(trainer.train_dataset.to_pandas().filter(like="ref_").to_numpy(float))
+        assert "__getstate__" not in vars(reference)
+    np.testing.assert_allclose(scores[1], scores[0], atol=1e-3)
+    assert scores[0].size and sum(counts[1]) < (0.7 if name == "DPO" else 1) * sum(counts[0])
+
+
+def test_grpo_reads_a_groups_prompt_once_to_generate(tmp_path):
+    trainer = trl_trainer(ours.GRPOTrainer, trl.GRPOConfig, "GRPO", tmp_path, beta=0.0, max_steps=7)
+    layer = m.first_linear(trainer.model)
+    everything, trained = p.BySteps(layer, in_any_pass=True), p.BySteps(layer)
+    for counter in (everything, trained):
+        trainer.add_callback(counter)
+    trainer.train()
+    assert min(np.subtract(everything.steps, trained.steps) / trained.steps) < 1.1
+
+
+def test_predictions_that_are_reduced_with_a_mask_share_their_prefixes():
+    def logprobs(logits, labels):
+        each = torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="none")
+        return each.sum(1)
+
+    found, counts = [], []
+    for kind in (tf.Trainer, SortishTrainer):
+        trainer = p.build(kind, others=partial(dict, preprocess_logits_for_metrics=logprobs))
+        counts.append(m.count_positions(m.first_linear(trainer.model), in_any_pass=True))
+        found.append(trainer.predict(instructed()).predictions)
+    np.testing.assert_allclose(found[1], found[0], atol=1e-4)
+    assert sum(counts[1]) < 0.5 * sum(counts[0])
