@@ -1,4 +1,4 @@
-"""Batches with little padding for Transformers and Accelerate, with exact gradients and resume."""
+"""Train and score with Hugging Face Transformers, computing each distinct token only once."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .data.streaming.stream import TokenBudgetStream
     from .lengths import read_lengths
     from .loss.weights import loss_weights
-    from .padding import skip_padding
+    from .padding.skipper import skip_padding
     from .report.summary import make_report
     from .trainer.arguments import (
         SortishArgumentsMixin,
@@ -64,7 +64,7 @@ __all__ = [
 _MODULES = {
     "read_lengths": ".lengths",
     "prepare_loader": ".data.prepare",
-    "skip_padding": ".padding",
+    "skip_padding": ".padding.skipper",
     "make_report": ".report.summary",
     "map_in_batches": ".bulk.mapping",
     "score_labels": ".bulk.scoring",

@@ -125,6 +125,8 @@ class _Fetcher:
 class TableLoader(StepLoader[Position]):
     """With `as_stock`, it uses the random generators as the stock Trainer's loader does."""
 
+    with_all_columns: Any = None  # the data set, if a trainer has removed columns from it
+
     batch_sampler: PlannedBatchSampler
     dataset: Any
 
@@ -232,7 +234,7 @@ class TableLoader(StepLoader[Position]):
         return self.position.state_dict()
 
     def position_in(self, state: dict[str, Any]) -> Position:
-        return self.batch_sampler.position_in(state, self.dataset)
+        return self.batch_sampler.position_in(state, self.with_all_columns or self.dataset)
 
     def position_after(self, settings: Settings, step: int, epoch: float) -> Position:
         return position_after_stock(self.planner, settings, step, epoch)

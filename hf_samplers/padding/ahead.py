@@ -19,9 +19,10 @@ from ..base import internals
 from ..base.overrides import overriding
 from ..base.ranks import Ranks
 from ..batch import pad_and_join
-from .calls import FOR_THE_LOSS, MASK, Call, Outer, read_call, scored_padding, without_cache
+from .calls import FOR_THE_LOSS, MASK, Call, Outer
 from .host import HostCopies, upload
 from .origins import Frozen
+from .reading import read_call, scored_padding, without_cache
 from .reasons import Reason, Unsupported
 from .token_map import NO_TOKEN, TokenMap
 

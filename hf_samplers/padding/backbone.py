@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 from ..base.ranks import in_process_group
 from ..base.rng import GlobalGenerators
 from ..base.trusted import has_gradient_hook
-from . import introspection
+from . import costs, introspection
 from .attention import attention_name
-from .calls import MASK, SOURCE, Call, Outer, read_call, without_cache
+from .calls import MASK, SOURCE, Call, Outer
 from .choice import LayoutChooser, Request
 from .introspection import Sharding
 from .layouts import Backbone, Forward, Layout, Packing
@@ -23,11 +23,14 @@ from .lazy import LazyPadded, plain, with_stand_ins
 from .missing import BACKBONE
 from .outputs import LAST, Unpack, rebuilt, unpacked, without_caches
 from .patches import uncompiled
+from .reading import read_call, without_cache
 from .reasons import Reason, Unsupported, on_all_ranks
 from .state import SkipState, TooLargeError, Work
-from .token_map import TokenMap
+from .token_map import TokenMap, map_tokens
 from .unpacking import Select, States, Unpacker
+from .wrappers import checksums
 
+_VOUCH = 'If that code treats all positions alike, set {layout}="{name}" in {where}.'
 _SUMMARIES = {
     "flat": "The real tokens run as one packed sequence",
     "groups": "The feed-forward blocks and projections run on the real tokens",
@@ -61,9 +64,9 @@ class BackboneRunner:
             on_all_ranks(self.sharding.ranks, partial(self.check_nobody_looks_inside, arguments))
             return self.skip(request, arguments, outer, select)
         except Unsupported as error:
-            reason, detail = error.reason, error.detail
-        self._note_padded(reason, detail)
-        call, mask = request.call if request else None, outer.arguments.get(MASK)
+            why = error.with_traceback(None)  # whose frames would keep the batch's outputs alive
+        call, mask = request.call if request else None, (outer.arguments or arguments).get(MASK)
+        self._note_padded(why, mask)
         if isinstance(mask, Tensor) and self._is_too_large(len(mask), mask.numel()):
             raise TooLargeError
         self._count(call, call.mask.size if call else 0, 0)
@@ -107,6 +110,7 @@ class BackboneRunner:
         return self.request(forward, call)
 
     def request(self, forward: Forward, call: Call) -> Request:
+        self._state.padding_share = 1 - call.needed.mean()
         gaps, is_scored = self.sharding.ranks.maximum(call.gaps.max(), bool(call.scored.any()))
         features = ["", "left padding", "holes"][gaps] + (" scored" if is_scored else "")
         flags = {name: on for name, on in call.options.items() if name.startswith("output_")}
@@ -148,7 +152,9 @@ class BackboneRunner:
         ):
             raise Unsupported(Reason.INNER_STATES)
         if error := introspection.code_inside(self.module, self._state.options.is_named):
-            raise error
+            layout = "flat" if self._backbone.may_be_flat else "groups"
+            advice = _VOUCH.replace("{name}", layout) * (error.reason is not Reason.ROW_ADAPTERS)
+            raise Unsupported(error.reason, error.detail, advice)
 
     # Running
 
@@ -170,7 +176,7 @@ class BackboneRunner:
             unpack = self._unpacker(request, token_map, outer, select)
             if is_observed:
                 if needs_check:
-                    self._note_layout(packing, is_random=False)
+                    self._note_layout(call, packing, layout, is_random=False)
                 return self._observe(request, arguments, partial(unpack.unpack, select))
             # With a way to the weights through the lazy outputs, theirs would be a second gradient.
             is_twice = unpack.has_gradient and (
@@ -223,17 +229,12 @@ class BackboneRunner:
         state.has_drawn |= is_random and not torch.is_grad_enabled()
         if is_random and self.is_causal and not state.may_share_draws:
             self.chooser.refuse_sharing(Unsupported(Reason.RANDOMNESS))
+            state.notes.withdraw("room")
             if packing.shares_prefixes:
                 generators.restore()
                 return None, is_random
         self.chooser.note_saving(request.call, layout)
-        self._note_layout(packing, is_random)
-        if layout.shared:
-            masks = " They share their dropout masks too." if is_random else ""
-            state.notes.add(f"Prefixes that rows share are computed once.{masks}", key="sharing")
-        elif self.chooser.unshared:
-            line = f"Prefixes aren't shared, which would save {self.chooser.unshared}"
-            state.notes.add(line, key="no sharing")
+        self._note_layout(request.call, packing, layout, is_random)
         return output, is_random
 
     def _observe(self, request: Request, arguments: dict[str, Any], unpack: Unpack) -> Any:
@@ -249,21 +250,44 @@ class BackboneRunner:
 
     def _count(self, call: Call | None, computed: float, shared: float) -> None:
         if torch.is_grad_enabled() and not self._state.in_dry_run:
-            real = int(call.mask.sum()) if call else 0
-            self._state.work.add(Work(real, computed, shared, is_complete=call is not None))
+            real, padded = (int(call.mask.sum()), call.mask.size) if call else (0, 0)
+            self._state.work.add(Work(real, computed, padded, shared, is_complete=call is not None))
 
-    def _note_layout(self, packing: Packing, is_random: bool) -> None:
+    def _note_layout(self, call: Call, packing: Packing, layout: Layout, is_random: bool) -> None:
+        notes, tokens = self._state.notes, layout.token_map.tokens
         self._state.layouts[self.name] = packing.layout
-        summary = _SUMMARIES[packing.layout]
-        line = f"{packing.layout}. {summary}, checked against padded rows."
+        line = f"{packing.layout}. {_SUMMARIES[packing.layout]}, checked against padded rows."
         if is_random:
             line += " Dropout or noise draws other values than when padded, as with another seed."
+        notes.saving(line, packing.layout, is_layout=True)
         if packing.layout == "groups" and "flat" in self.chooser.refusals:
-            line += f" `flat` isn't used. {self.chooser.refusals['flat']}"
-        self._state.notes.add(line, key=packing.layout)
+            more = (sum(layout.passes) - tokens) / costs.MIXERS / tokens
+            what = f"The mixers run on rows, {1 + more:.1f}× the tokens, as `flat` isn't used."
+            notes.miss("mixers", what, self.chooser.refusals["flat"])
+        if layout.shared:
+            masks = " They share their dropout masks too." if is_random else ""
+            notes.saving(f"Prefixes that rows share are computed once.{masks}", "sharing")
+        elif self.chooser.unshared:
+            notes.miss("no sharing", "Prefixes aren't shared.", *self.chooser.unshared)
+        elif (
+            self.is_causal
+            and call.main == "inputs_embeds"
+            and self._state.options.share_prefixes
+            and not call.source_width
+        ):
+            self._note_embeddings(call)
 
-    def _note_padded(self, reason: Reason, detail: str) -> None:
-        if reason is not Reason.NOT_WORTH_IT:
-            self._state.layouts[self.name] = "off"
-            self._state.last_error = Unsupported(reason, detail)
-        self._state.note_padded(reason, detail)
+    def _note_embeddings(self, call: Call) -> None:
+        if not call.on_host and "no sharing" not in self._state.notes.notes and call.rows > 1:
+            values = self._state.host.read(checksums(call.per_token[call.main]))
+            share = 1 - map_tokens(call.mask, None, [values])[0].tokens / call.mask.sum()
+            error = Unsupported(Reason.EMBEDDINGS)
+            self._state.notes.miss("no sharing", "Prefixes aren't shared.", error, share)
+
+    def _note_padded(self, error: Unsupported, mask: Any) -> None:
+        state, share = self._state, 0.0
+        if error.reason is not Reason.NOT_WORTH_IT:
+            state.layouts[self.name], state.last_error = "off", error
+        if error.reason.name not in state.notes.notes and getattr(mask, "ndim", 0) == 2:
+            share = (state.host.read(mask) == 0).mean()
+        state.note_padded(error, share)

@@ -10,9 +10,10 @@ import torch
 from . import costs, introspection
 from .calls import Call
 from .checks import BackboneCheck, telling_rows
+from .flat import Flat
 from .introspection import Sharding
 from .kernels import Card
-from .layouts import FLAT, ROWS, WAYS, Backbone, Flat, Forward, Layout, Packing, tokens_of
+from .layouts import FLAT, ROWS, WAYS, Backbone, Forward, Layout, Packing, tokens_of
 from .mixers import Hybrid
 from .patches import uncompiled
 from .reasons import Reason, Unsupported
@@ -41,7 +42,8 @@ class LayoutChooser:
         module: Any = backbone.module
         self.weights_per_layer = introspection.weights_per_layer(module)
         self.refusals: dict[str, Unsupported] = {}  # why the latest call passed over a layout
-        self.unshared = ""  # what sharing would have saved in it, and why it wasn't used
+        # Why it shared no prefixes, and the share of its tokens that they would have saved.
+        self.unshared: tuple[Unsupported, float] | None = None
         self._module = module
         self._name = name
         self._backbone = backbone
@@ -61,7 +63,7 @@ class LayoutChooser:
     def candidates(self, request: Request) -> Iterator[tuple[Packing, Layout]]:
         """From the fastest down, the layouts that haven't failed and that save time."""
         call, asked = request.call, self._state.options.layout
-        self.refusals, self.unshared = {}, ""
+        self.refusals, self.unshared = {}, None
         # A wider batch may change the backbone, as under dynamic RoPE, also if it runs padded.
         self._state.history.record(
             f"{self._name}: widest", *self._sharding.ranks.maximum(call.width)
@@ -83,7 +85,10 @@ class LayoutChooser:
                     self.refusals = {}
                     return
                 yield packing, layout
-                self._note_refusal(request, packing)  # its check may have failed just now
+                # Its check may have failed just now, perhaps only for cutting the rows.
+                if not self._note_refusal(request, packing) and way == ROWS:
+                    yield packing, self._lay_out(packing, call, inf)
+                    self._note_refusal(request, packing)
 
     def _with_sharing(self, request: Request, plain: Packing) -> Iterator[tuple[Packing, Layout]]:
         call, packing = request.call, replace(plain, shares_prefixes=True)
@@ -99,14 +104,14 @@ class LayoutChooser:
         if not self._note_refusal(request, packing):
             yield packing, layout
         if self._note_refusal(request, packing):
-            share = layout.shared / call.mask.sum()
-            self.unshared = f"{share:.0%} of a batch's real tokens. {self.refusals['sharing']}"
+            self.unshared = self.refusals["sharing"], layout.shared / call.mask.sum()
 
     def _lay_out(self, packing: Packing, call: Call, cost: float | None = None) -> Layout:
         if packing.way == FLAT:
             return Flat(self._backbone, call, packing)
         cost = self._state.options.group_cost if cost is None else cost
-        if self._sharding.is_on:  # each group would gather a layer anew, and hold its gradient
+        # Each group would gather a sharded layer anew, and hold its whole gradient.
+        if self._sharding.is_on or self._state.history.refusal(f"{self._name}: cutting"):
             cost = inf
         elif cost is None:
             cost = 2048 if Card.of(call.device).is_accelerator else 64
@@ -183,6 +188,9 @@ class LayoutChooser:
         try:
             tolerance = check.run(call, rows, lay_out, whole, is_first, is_regular)
         except Unsupported as error:
+            if is_cut and error.reason is Reason.DIFFERS:  # as under dynamic RoPE
+                history.refuse(f"{self._name}: cutting", error)
+                return False
             self._refuse(request, packing, error)
             return False
         state.tolerance = max(state.tolerance, tolerance)

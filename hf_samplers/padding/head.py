@@ -33,6 +33,7 @@ from .unpacking import States
 # Logits that are read are copied into the padded shape, which pays only up to this share of it.
 _MOST_COPIED = 0.5
 _CHECKED_COLUMNS = 12
+_ON_ALL = "The head runs on all positions."
 
 
 # Calls the task model's `forward` with these keywords, while the backbone serves the selection.
@@ -84,10 +85,10 @@ class HeadRunner:
         except Unsupported as error:
             self._needs_rows = error.reason in (Reason.UNKNOWN_INPUT, Reason.OWN_HEAD)
             if error.reason is Reason.OWN_HEAD:
-                self._state.notes.add(f"The head runs on all positions. {error}", key="own head")
+                self._note_miss(_ON_ALL, error, arguments)
             return None
         self._needs_rows = False
-        if not self._suits_its_reader(selection):
+        if not self._suits_its_reader(selection, arguments):
             return None
         key = f"{self._key(selection.shifts)}; {given_names(arguments)}"
         run = partial(self._run_selected, forward, arguments, selection)
@@ -104,8 +105,14 @@ class HeadRunner:
             output = head.on(selection.take(selection.states), selection.labels_at())
             output = self._padded_again(forward, arguments, selection, output)
         self._state.history.record(key, self._state.period)
-        self._state.notes.add("The head runs on the labelled positions.", key="labels")
+        self._state.notes.saving("The head runs on the labelled positions.", "labels")
         return output
+
+    def _note_miss(self, what: str, error: Unsupported, arguments: dict[str, Any]) -> None:
+        if what not in self._state.notes.notes:
+            labels = self._state.host.read(next(iter(Outer(arguments).labels().values())))
+            share = self._share_of_work * (labels == IGNORED).mean()
+            self._state.notes.miss(what, what, error, share)
 
     def _key(self, shifts: bool) -> str:
         return f"{self.name}, {'shifted' if shifts else 'aligned'}"
@@ -142,7 +149,7 @@ class HeadRunner:
             raise Unsupported(Reason.PADDING_LABELS)
         return Selection(labels, shifts, chosen, real, like.device)
 
-    def _suits_its_reader(self, selection: Selection) -> bool:
+    def _suits_its_reader(self, selection: Selection, arguments: dict[str, Any]) -> bool:
         """Adds the positions that the reader needs. Returns whether to select at all."""
         state, is_sharded = self._state, self._sharding.is_on
         need = self.backbone.need()[0]
@@ -150,8 +157,8 @@ class HeadRunner:
         if need == HEAD or (is_sharded and state.is_own_loop):
             selection.chosen |= selection.real
             if need:
-                why = Reason.LOGITS_READ.explain()
-                state.notes.add(f"The head also runs on the positions without labels. {why}")
+                what = "The head also runs on the positions without labels."
+                self._note_miss(what, Unsupported(Reason.LOGITS_READ), arguments)
         is_copied = is_read and selection.chosen.mean() > _MOST_COPIED
         # A fused head is a custom function, which must not be given positions that were skipped.
         pays = self._is_worthwhile(selection) or not selection.real.all()
@@ -198,7 +205,7 @@ class HeadRunner:
         """The backbone has run, so only the head runs again."""
         self._state.history.refuse(self._key(selection.shifts), error)
         if not self.is_possible:
-            self._state.notes.add(f"The head runs on all positions. {error}", key="head")
+            self._note_miss(_ON_ALL, error, arguments)
         if self.backbone.module not in selection.inner:
             return None
         return HeadCall(self._module, forward, arguments, selection).on(selection.states.padded())

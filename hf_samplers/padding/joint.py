@@ -31,12 +31,14 @@ from .choice import Request
 from .host import upload
 from .layouts import ROWS
 from .missing import BACKBONE
+from .notes import Note
 from .origins import Frozen
 from .outputs import POOLED, rebuilt, unpacked
-from .reasons import Unsupported
+from .reasons import Reason, Unsupported
 from .state import SkipState
 from .unpacking import Select
 
+EACH_ALONE = "Each batch has a pass of its own."
 _WORTH_SAYING = 0.75  # of a step's tokens, that more room would leave
 
 
@@ -78,6 +80,10 @@ class JointRunner(BackboneRunner):
             inputs_of(call, state.host) if is_on else {},
             modes_of(self.module, call.device),
         )
+        if ahead.is_on and not tokens:
+            detail = "dynamic RoPE" if self._backbone.heeds_width else "it has more than tokens"
+            error = Unsupported(Reason.ONE_BATCH_AT_A_TIME, detail)
+            state.notes.miss(EACH_ALONE, EACH_ALONE, error)
         found = ahead.find(self, modes, call, tokens) if tokens else None
         if not ahead.ranks.any(found is None):
             return found
@@ -99,7 +105,7 @@ class JointRunner(BackboneRunner):
             return None
         for shares in (True, False) if call.on_host else (False,):
             size = -ahead.ranks.maximum(-fitting(inputs, shares, room))[0]
-            if shares and not ahead.batch and torch.is_grad_enabled():
+            if shares and not ahead.batch and torch.is_grad_enabled() and self._may_share():
                 _note_room(state, inputs, room)
             if size < 2:
                 return None
@@ -108,9 +114,14 @@ class JointRunner(BackboneRunner):
             if not ahead.ranks.any(make is None):
                 one = make(placed(dict(list(calls.items())[:size])), modes)  # type: ignore[misc]
                 ahead.passes.setdefault(self, []).append(one)
-                state.notes.add("One pass serves several batches of a step.")
+                state.notes.saving("One pass serves several batches of a step.")
                 return one, next(iter(calls))
         return None
+
+    def _may_share(self) -> bool:
+        """As far as is known, so that more room is advised only where it would be used."""
+        refused = self._state.history.refused
+        return not any(key == self.name or "sharing" in key for key in refused)
 
     def _needs_padding(self, select: Select | None) -> bool:
         return self.need()[0] == BACKBONE or self.is_observed(select is not None)
@@ -167,16 +178,16 @@ class JointRunner(BackboneRunner):
 
 
 def _note_room(state: SkipState, inputs: list[Tokens], room: float) -> None:
-    if "room" in state.notes.lines or state.history.refused or state.period > 2:
+    if "room" in state.notes.notes or state.period > 2:
         return
     least, now, rest = tokens_in(inputs, shares=True), 0, inputs
     while rest:
         size = fitting(rest, True, room)
         now, rest = now + tokens_in(rest[:size], shares=True), rest[size:]
     if least < _WORTH_SAYING * now:
-        state.notes.add(
-            f"If it fits in memory, max_tokens_per_pass={least} would make this step compute "
-            f"{least:,} tokens in place of {now:,}. It is an option of SortishTrainingArguments "
-            "and of the configs in hf_samplers.trl.",
-            key="room",
+        enough = -(-int(least / _WORTH_SAYING) // 128) * 128  # for larger steps too
+        state.notes.notes["room"] = Note(
+            f"A step computes {now:,} tokens in several passes, of which {least:,} are distinct.",
+            advice=f"If it fits in memory, set max_tokens_per_pass={enough} in {{where}}.",
+            share=1 - least / now,
         )

@@ -20,9 +20,10 @@ from .attention import MIXER_ROWS, PackedMask
 from .blocks import Gathers, OnTokens, position_wise
 from .buckets import padded_places
 from .calls import Call
+from .flat import Flat
 from .grouping import cheapest_cut
 from .host import upload
-from .layouts import JOINED, Backbone, Flat, Forward, Packing
+from .layouts import JOINED, Backbone, Forward, Packing
 from .outputs import Unpack
 from .patches import by_name
 from .reasons import Reason, Unsupported

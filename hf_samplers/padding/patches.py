@@ -114,7 +114,7 @@ def _needs_full_graph() -> bool:
 
     if not InstructionTranslator.current_tx().one_graph:
         return False
-    logger.info(f"skip_padding: off. {Reason.FULL_GRAPH.explain()}")
+    logger.info(f"skip_padding: off. {'. '.join(Reason.FULL_GRAPH.value)}")
     return True
 
 

@@ -57,13 +57,13 @@ def prefill(
                 has_run, run = True, partial(_run, request, packing, layout, name, arguments[name])
                 output = on_all_ranks(Ranks(), run)
                 runner.chooser.note_saving(request.call, layout)
-                state.notes.add("Generation reads each distinct prompt token once.")
+                state.notes.saving("Generation reads each distinct prompt token once.")
                 return output
     except Unsupported as error:
         if has_run:
             state.history.refuse(key, error)
         if error.reason is not Reason.NOT_WORTH_IT:
-            state.notes.add(f"Generation reads its prompts padded. {error}", key="prompts")
+            state.notes.miss("prompts", "Generation reads its prompts padded.", error)
     return forward(**arguments)
 
 

@@ -45,7 +45,7 @@ class Skipper:
         self._dispatcher.before_call = self._before_call
         if not self._dispatcher.backbones:
             reason = Reason.TURNED_OFF if options.layout == "off" else Reason.NO_BACKBONE
-            self._state.notes.add(f"off. {reason.explain()}")
+            self._state.notes.miss("off", "off.", Unsupported(reason), is_layout=True)
             self._state.last_error = None if options.layout == "off" else Unsupported(reason)
         self.resume()
         hook = register_optimizer_step_pre_hook(partial(_before_update, ref(self)))
@@ -59,7 +59,7 @@ class Skipper:
     @property
     def reason(self) -> str:
         """What the checks have found so far, as the log says it."""
-        return " ".join(self._state.notes.lines.values())
+        return self._state.notes.whole()
 
     def expect(self, host_batch: Any, device_batch: Any) -> None:
         """Announce the next batch, so that its mask is read without waiting for the device.

@@ -10,9 +10,11 @@ from .ahead import Ahead
 from .history import History
 from .host import HostCopies
 from .missing import BACKBONE
+from .notes import Notes
 from .reasons import Reason, Unsupported
 
 LAYOUTS = ("auto", "flat", "groups", "off")
+_FINAL = ("READS_PADDING", "UNTESTED_READER")
 
 
 class TooLargeError(torch.OutOfMemoryError):
@@ -52,34 +54,16 @@ class Work:
 
     real: float = 0  # tokens
     computed: float = 0  # positions
+    padded: float = 0  # positions that the stock run computes
     shared: float = 0  # real tokens that another row's stood for
     is_complete: bool = True  # false if a call ran whose mask wasn't read
 
     def add(self, other: "Work", is_filler: bool = False) -> None:
         self.real += 0 if is_filler else other.real
         self.computed += other.computed + (other.shared if is_filler else 0)
+        self.padded += other.padded
         self.shared += 0 if is_filler else other.shared
         self.is_complete &= other.is_complete
-
-
-class Notes:
-    """Lines for the log. Each is said once, and so is each `key`."""
-
-    def __init__(self) -> None:
-        self.lines: dict[str, str] = {}
-        self._said: set[str] = set()
-
-    def add(self, line: str, key: str = "") -> None:
-        self.lines.setdefault(key or line, line)
-
-    def withdraw(self, *keys: str) -> None:
-        for key in set(keys) - self._said:
-            self.lines.pop(key, None)
-
-    def take_new(self) -> list[str]:
-        new = [line for key, line in self.lines.items() if key not in self._said]
-        self._said.update(self.lines)
-        return new
 
 
 @dataclass
@@ -108,6 +92,7 @@ class SkipState:
     # What readers have needed, by backbone and key. It counts only after `commit`.
     sightings: dict[tuple[str, str], int] = field(default_factory=dict)
     layouts: dict[str, str] = field(default_factory=dict)  # of each backbone's latest call
+    padding_share: float = 0  # of the latest call
     notes: Notes = field(default_factory=Notes)
     last_error: Unsupported | None = None  # why the latest padded call ran padded
 
@@ -116,14 +101,13 @@ class SkipState:
         """Rows that share dropout masks leave only a sum over rows its expected gradient."""
         return self.is_row_wise and self.is_tested
 
-    def note_padded(self, reason: Reason, detail: str = "") -> None:
-        refused = (name for name, _ in self.history.refused.values())
-        is_final = reason.name in refused or reason in (
-            Reason.READS_PADDING,
-            Reason.UNTESTED_READER,
+    def note_padded(self, error: Unsupported, share: float = 0) -> None:
+        """`share` is the padding's in the call."""
+        name, refused = error.reason.name, [name for name, _ in self.history.refused.values()]
+        is_final = name in (*refused, *_FINAL)
+        self.notes.miss(
+            name, "off." if is_final else "some batches run padded.", error, share, True
         )
-        opening = "off." if is_final else "some batches run padded."
-        self.notes.add(f"{opening} {reason.explain(detail)}", key=reason.name)
 
     def reader(self, backbone: str, module: nn.Module) -> "Reader":
         # In training, a pass without gradients and its repeat must draw the same dropout masks.
@@ -137,8 +121,8 @@ class SkipState:
             self.history.record(f"{backbone}: {key}", level)
             if key.startswith("needs") and level == BACKBONE:
                 self.layouts[backbone], self.last_error = "off", Unsupported(Reason.READS_PADDING)
-                self.notes.withdraw(*LAYOUTS, "labels")
-                self.note_padded(Reason.READS_PADDING)
+                self.notes.withdraw(*LAYOUTS, "labels", "mixers")
+                self.note_padded(self.last_error, self.padding_share)
         self.sightings.clear()
         self.unpaid.clear()
         self.has_drawn = False

@@ -108,11 +108,11 @@ class TowerRunner:
             output = images.spread(output, firsts, history.highest(f"{self.name}: axis"))
         except Unsupported as error:
             history.refuse(self.name, error)
-            cost = f"which is {len(firsts)} in place of {len(distinct)} in this batch"
-            self.state.notes.add(f"The tower runs on every image, {cost}. {error}", key=self.name)
+            what = f"The tower runs on {len(firsts)} images, of which {len(distinct)} are distinct."
+            self.state.notes.miss(self.name, what, error)
             generators.restore()
             return forward(**arguments)
-        self.state.notes.add("The tower runs once for each distinct image of a batch.")
+        self.state.notes.saving("The tower runs once for each distinct image of a batch.")
         return output
 
     def _check(self, forward: Forward, images: _Images, firsts: np.ndarray) -> None:

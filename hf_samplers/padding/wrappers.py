@@ -21,6 +21,11 @@ from .patches import by_name, uncompiled
 _MEDIA = ("image", "video", "audio")
 
 
+def checksums(embeddings: Tensor) -> Tensor:
+    """An integer for each position, which is equal where the embeddings are."""
+    return embeddings.detach().sum(-1, dtype=torch.float32).view(torch.int32)
+
+
 class _ReachedError(Exception):
     """Ends a wrapper's call at its backbone."""
 
@@ -77,8 +82,7 @@ class Wrapper:
         if len(self.images) == 1 and self.images[0] is not None:
             media[self.is_media] = np.repeat(*self.images[0])
         # Noise or dropout on the way makes them differ after all.
-        values = embeddings.detach().sum(-1, dtype=torch.float32).view(torch.int32)
-        given = self.tokens | {"values": values}
+        given = self.tokens | {"values": checksums(embeddings)}
         self.host.fetch(given.values())
         return {f"outer {name}": self.host.read(one) for name, one in given.items()} | {
             "media": media

@@ -15,7 +15,7 @@ from ..planning.settings import MAX_LENGTH
 from . import spreadsheets
 from .files import FileRows
 from .measuring import first_row
-from .tokens import CHATS, COMPLETION, PREFERENCE, chat_columns, dialogue_columns
+from .row_forms import CHATS, COMPLETION, PREFERENCE, chat_columns, dialogue_columns
 
 _ID_TYPES = (pa.int32(), pa.int64())
 
@@ -51,10 +51,16 @@ def length_table(
     texts = [name for name in table.column_names if _is_prose(table[name])]
     if asked:
         names = [_named(table, name) for name in asked]
-    elif (tokenise or not _default_column(table)) and dialogue_columns(first):
-        return whole, None
+    elif (tokenise and texts) or (
+        (tokenise or not _default_column(table)) and dialogue_columns(first)
+    ):
+        # Numbers in a CSV file are text too, and no part of a row.
+        numbers = [
+            name for name in table.column_names if _is_text(table[name]) and name not in texts
+        ]
+        return whole.remove_columns([] if dialogue_columns(first) else numbers), None
     else:
-        names = _choose(table, texts, tokenise and not chats)
+        names = _choose(table, texts)
     if chats & set(names) or (tokenise and set(texts) & set(names)):
         return whole, names
     data = _parsed_lengths(rows, names, decimal)
@@ -63,7 +69,7 @@ def length_table(
 
 def _with_known_names(table: pa.Table) -> pa.Table:
     """A spreadsheet may say "Prompt" for "prompt"."""
-    known = {_find(table, name): name for name in (*CHATS, *COMPLETION, *PREFERENCE)}
+    known = {_find(table, name): name for name in ("text", *CHATS, *COMPLETION, *PREFERENCE)}
     names = [known.get(name, name) for name in table.column_names]
     return table if names == table.column_names else table.rename_columns(names)
 
@@ -78,11 +84,9 @@ def _default_column(table: pa.Table) -> str | None:
     return next(filter(None, (_find(table, name) for name in DEFAULT_COLUMNS)), None)
 
 
-def _choose(table: pa.Table, texts: list[str], tokenise: bool) -> list[str]:
+def _choose(table: pa.Table, texts: list[str]) -> list[str]:
     if pair := pair_columns(table.column_names):
         return pair
-    if tokenise and texts:
-        return [_named(table, "text")] if _find(table, "text") in texts else texts
     if known := _default_column(table):
         return [known]
     lists = [own.name for own in table.schema if getattr(own.type, "value_type", None) in _ID_TYPES]

@@ -1,6 +1,6 @@
 """The lengths of data as people have it: tokenised, stored with its padding, or still text."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, islice
@@ -16,10 +16,12 @@ from ..lengths.columns import DEFAULT_COLUMNS, MASK, ColumnChoice
 from ..lengths.pairs import ANSWERS, PAIRS, PROMPT, as_pairs, pair_columns
 from ..lengths.reader import LengthReader
 from ..lengths.sources import real_lengths, row_count
-from .tokens import TEMPLATE_COLUMNS, Row, RowTokenizer, dialogue_columns, is_chat
+from .row_forms import Row, as_trl_has_it, dialogue_columns, is_chat, text_columns
+from .tokens import RowTokenizer
 
 _MASK_ROWS = 16  # looked at, before a second pass over rows that are slow to fetch
 _TOKENIZER_ROWS = 1000
+_SAMPLED_ROWS = 200  # that show which columns hold text
 
 # From the numbers of a batch's rows to the sequences of tokens that the model gets.
 ReadTokens = Callable[[list[int]], list[list[int]]]
@@ -42,7 +44,7 @@ def measure(data: Any, columns: Any, tokenizer: Any, max_length: Any) -> Measure
     """`make_report`'s arguments of these names, as lengths."""
     row_count(data)
     first = {} if callable(columns) else first_row(data)
-    if first and (names := _text_columns(first, columns, tokenizer is not None)):
+    if first and (names := _text_columns(data, first, columns, tokenizer is not None)):
         return _measure_text(data, RowTokenizer(tokenizer, names, first), max_length)
     if columns is None:
         columns = pair_columns(list(first)) or None
@@ -60,15 +62,16 @@ def _cut(lengths: np.ndarray, max_length: Any) -> np.ndarray:
 
 
 def _measure_text(data: Any, tokenize: RowTokenizer, max_length: Any) -> Measurement:
-    data = _only(data, tokenize.names + TEMPLATE_COLUMNS)
+    data = _without_media(data)
     rows = enumerate(tqdm(_rows(data), "Tokenising", len(data), leave=False, unit="row"))
     counts: list[int] = []
     while batch := list(islice(rows, _TOKENIZER_ROWS)):
         counts += map(len, tokenize(batch))
     lengths, names = _cut(checked(counts), max_length), ["length"]
+    logger.info(tokenize.description())  # --json prints no notes
     notes = [tokenize.description()]
     if warning := tokenize.warning():
-        logger.warning(warning)  # --json prints no notes
+        logger.warning(warning)
         notes.append(warning)
     if longer := (lengths.reshape(len(data), -1) > tokenize.limit).any(axis=1).sum():
         notes.append(
@@ -104,10 +107,14 @@ def first_row(data: Any) -> Row:
     """Empty where `data` holds the lengths themselves."""
     if hasattr(data, "__array__") or hasattr(data, "get_source_len"):
         return {}
-    if is_plain_table(data):
-        # Audio and images hold bytes, and are not to be decoded for this.
-        data = _only(data, [own.name for own in data.data.schema if "binary" not in str(own.type)])
-    return next(_rows(data), {})
+    return next(_rows(_without_media(data)), {})
+
+
+def _without_media(data: Any) -> Any:
+    """Audio and images hold bytes, and are not to be decoded for this."""
+    if not is_plain_table(data):
+        return data
+    return _only(data, [own.name for own in data.data.schema if "binary" not in str(own.type)])
 
 
 def _only(data: Any, names: list[str]) -> Any:
@@ -129,17 +136,20 @@ def _as_dict(row: Any) -> Row:
     return {"messages": row} if is_chat("", row) else {}
 
 
-def _text_columns(first: Row, asked: str | Sequence[str] | None, tokenise: bool) -> list[str]:
+def _text_columns(data: Any, first: Row, asked: Any, tokenise: bool) -> list[str]:
     """The columns that must be tokenised to be measured, if any."""
-    texts = [name for name, cell in first.items() if tokenise and isinstance(cell, str | None)]
     if asked is not None:
         names = [asked] if isinstance(asked, str) else list(asked)
+        first = as_trl_has_it(first)
+        texts = [name for name, cell in first.items() if tokenise and isinstance(cell, str | None)]
         is_text = any(name in texts or is_chat(name, first.get(name, "")) for name in names)
         return ColumnChoice(names)(list(first)) if is_text else []
-    has_lengths = {"input_ids", *ANSWERS} if tokenise else {*DEFAULT_COLUMNS}
-    if has_lengths & set(first):
+    if ({"input_ids", *ANSWERS} if tokenise else {*DEFAULT_COLUMNS}) & set(first):
         return []
-    return dialogue_columns(first) or (["text"] if "text" in texts else texts)
+    if not tokenise:
+        return dialogue_columns(first)
+    numbers = np.unique(np.linspace(0, len(data) - 1, _SAMPLED_ROWS).astype(int)).tolist()
+    return text_columns(list(map(_as_dict, map(_without_media(data).__getitem__, numbers))))
 
 
 def _real_and_stored(

@@ -1,6 +1,5 @@
 """Rows of text, chats and preference pairs as tokens, the way TRL's trainers tokenise them."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,14 +7,20 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-Row = Mapping[str, Any]
+from .row_forms import (
+    CHATS,
+    COMPLETION,
+    PREFERENCE,
+    PROMPT_PARTS,
+    TEMPLATE_COLUMNS,
+    Row,
+    as_trl_has_it,
+    is_chat,
+    parsed,
+)
+
 Turn = dict[str, Any]
 
-COMPLETION = ["prompt", "completion"]
-PREFERENCE = ["chosen", "rejected"]
-TEMPLATE_COLUMNS = ["tools", "functions", "chat_template_kwargs"]
-CHATS = ["messages", "conversations"]
-_PROMPT_PARTS = ["system", "instruction", "question", "input"]
 # The names that ShareGPT and OpenAI's older format have for the roles that templates know.
 _ROLES = {
     "human": "user",
@@ -25,7 +30,6 @@ _ROLES = {
     "function": "tool",
 }
 _COLUMN_ROLES = {"system": "system"} | dict.fromkeys(["completion", *PREFERENCE], "assistant")
-_TURNS_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:')
 
 
 class BadRowError(ValueError):
@@ -34,50 +38,11 @@ class BadRowError(ValueError):
         self.row, self.problem = row, problem
 
 
-def is_chat(name: str, cell: Any) -> bool:
-    """Whether a cell holds a turn or a list of turns. A CSV file holds them as JSON."""
-    if isinstance(cell, str):
-        if name in CHATS:
-            return cell.startswith("[")
-        return name in (*COMPLETION, *PREFERENCE) and bool(_TURNS_AS_JSON.match(cell))
-    first = cell[0] if isinstance(cell, list) and cell else cell
-    if isinstance(first, Mapping):
-        return name in CHATS or "role" in first or "from" in first
-    return name in CHATS and cell in (None, [])
-
-
-def chat_columns(row: Row) -> list[str]:
-    return [name for name, cell in row.items() if is_chat(name, cell)]
-
-
-def dialogue_columns(row: Row) -> list[str]:
-    """The columns of a preference pair, of a prompt and its completion, or of a chat."""
-    if "input_ids" in row or "chosen_ids" in row:
-        return []
-    chats = chat_columns(row)
-    if all(name in chats or isinstance(row.get(name), str) for name in PREFERENCE):
-        prompt = _present(["prompt", *CHATS], row)[:1] or _present(_PROMPT_PARTS, row)
-        return prompt + PREFERENCE
-    if row.keys() >= set(COMPLETION):
-        return COMPLETION
-    chats = _present(CHATS, chats)[:1] or chats
-    if len(chats) > 1:
-        raise ValueError(
-            f"There are several chats in a row: {chats}. Name those to join with --columns "
-            "(columns= in Python)."
-        )
-    return chats
-
-
-def _present(names: Sequence[str], among: Any) -> list[str]:
-    return [name for name in names if name in among]
-
-
 class RowTokenizer:
     """Turns a row's columns `names` into one sequence of tokens, or two for a preference pair."""
 
     def __init__(self, tokenizer: Any, names: list[str], first: Row) -> None:
-        self.names, self._tokenizer = names, tokenizer
+        self.names, self._tokenizer, first = names, tokenizer, as_trl_has_it(first)
         self._is_chat = any(is_chat(name, first[name]) for name in names)
         self._answers: list[str] = []
         if set(PREFERENCE) <= set(names):
@@ -105,6 +70,7 @@ class RowTokenizer:
         texts: list[str] = []
         for number, row in rows:
             try:
+                row = as_trl_has_it(row)
                 texts += self._chat_texts(row) if self._is_chat else self._plain_texts(row)
             except Exception as error:  # templates raise all kinds
                 problem = f"can't be tokenised: {error}. Fix or remove that row."
@@ -128,6 +94,8 @@ class RowTokenizer:
         return f"These parts of the chats are not counted: {found}."
 
     def _plain_texts(self, row: Row) -> list[str]:
+        if nested := [name for name in self.names if isinstance(row[name], list | Mapping)]:
+            raise ValueError(f"{nested[0]!r} holds nested values, and no text or chat")
         prompt = "\n".join(str(row[name]) for name in self._prompt if row[name] not in (None, ""))
         end = self._tokenizer.eos_token or ""
         texts = [f"{prompt}{row[name] or ''}".removesuffix(end) + end for name in self._answers]
@@ -135,6 +103,8 @@ class RowTokenizer:
 
     def _chat_texts(self, row: Row) -> list[str]:
         prompt = [turn for name in self._prompt for turn in self._turns(row, name)]
+        if [turn["role"] for turn in prompt[:2]] == ["system"] * 2 and "system" in self._prompt:
+            del prompt[0]  # the chat has its own
         texts = []
         for answer in [self._turns(row, name) for name in self._answers] or [[]]:
             # Many data sets hold whole chats as answers, and repeat their prompt in a column.
@@ -148,8 +118,8 @@ class RowTokenizer:
     def _turns(self, row: Row, name: str) -> list[Turn]:
         cell = row[name]
         if is_chat(name, cell):
-            cell = _parsed(cell)
-        elif name in _PROMPT_PARTS and not cell:
+            cell = parsed(cell)
+        elif name in PROMPT_PARTS and not cell:
             return []
         elif name not in CHATS:
             cell = {"role": _COLUMN_ROLES.get(name, "user"), "content": cell}
@@ -164,14 +134,14 @@ class RowTokenizer:
         if call := turn.pop("function_call", None):
             function = dict(call)
             with suppress(KeyError, ValueError):  # models write arguments that are no JSON, too
-                function["arguments"] = _parsed(call["arguments"])
+                function["arguments"] = parsed(call["arguments"])
             turn["tool_calls"] = [{"type": "function", "function": function}]
         # Many templates would render such a turn as nothing, or as the word None.
         if not role or (content is None and not turn.get("tool_calls")):
             raise ValueError("a turn lacks its 'role' or its 'content'")
-        if isinstance(content, list):
-            text = "".join(map(self._text_of_part, content))
-            content = content if self._reads_parts else text
+        if isinstance(content, list | Mapping):
+            parts = list(map(self._part, content if isinstance(content, list) else [content]))
+            content = parts if self._reads_parts else "".join(one.get("text", "") for one in parts)
         return turn | {"role": _ROLES.get(role, role), "content": content or ""}
 
     @cached_property
@@ -183,14 +153,19 @@ class RowTokenizer:
             return bool(re.search("Marker(?!['\"])", text))
         return False
 
-    def _text_of_part(self, part: Any) -> str:
-        text = part if isinstance(part, str) else part.get("text")
-        if text is None:
-            self._left_out[f"content of the type {part.get('type')!r}, which is no text"] += 1
-        return text or ""
+    def _part(self, part: Any) -> dict[str, Any]:
+        part = {"text": part} if isinstance(part, str) else part
+        kind = part.get("type") or "text"
+        if any(word in kind for word in ("image", "video", "audio", "file")):
+            self._left_out[f"content of the type {kind!r}, which is no text"] += 1
+            return {"type": kind}
+        texts = [part.get(key) for key in ("text", "value", "content", kind)]
+        if (text := next((one for one in texts if isinstance(one, str)), None)) is None:
+            raise ValueError(f"a part of the type {kind!r} has no 'text'")
+        return {"type": "text", "text": text}
 
     def _render(self, turns: list[Turn], row: Row) -> str:
-        tools, functions, options = (_parsed(row.get(name)) for name in TEMPLATE_COLUMNS)
+        tools, functions, options = (parsed(row.get(name)) for name in TEMPLATE_COLUMNS)
         if functions and not tools:
             tools = [{"type": "function", "function": function} for function in functions]
         return self._tokenizer.apply_chat_template(
@@ -222,7 +197,3 @@ class RowTokenizer:
                 if marker not in text
             ]
         return self._dropped_by_outline[outline]
-
-
-def _parsed(cell: Any) -> Any:
-    return json.loads(cell) if cell and isinstance(cell, str) else cell

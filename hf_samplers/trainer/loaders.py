@@ -23,10 +23,7 @@ from ..data.world import World
 from ..lengths.columns import ColumnChoice
 from ..lengths.reader import LengthReader, Measured
 from ..lengths.rows import RowLength
-from ..lengths.sources import measure, stored_lengths
-from ..lengths.units import LENGTH, TOKENS, warn_of_saved_column
-from ..planning.planner import fingerprint_of
-from ..planning.sampling.mixture import Sources
+from ..lengths.sources import measure
 from ..planning.settings import MAX_LENGTH, Settings
 from ..planning.table import UnknownLengths
 from .checkpoints import SavedRun
@@ -66,14 +63,11 @@ class LoaderFactory:
         self._kept: dict[str, tuple[Any, Any, StepLoader[Any]]] = {}
         self._inherited: dict[str, Any] = {}
         self._saved: list[Settings] = []
-        self._saved_fingerprint: str | None = None
 
     def inherit(self, checkpoint: SavedRun) -> None:
         """A run that names no strategy keeps that of the checkpoint."""
         args, saved = self._trainer.args, checkpoint.settings
         self._saved, self._inherited = saved, {}
-        position = None if args.ignore_data_skip else checkpoint.position
-        self._saved_fingerprint = (position or {}).get("fingerprint")
         names_none = not (option(args, "batching_strategy") or option(args, "max_tokens_per_batch"))
         if saved and names_none and not saved[-1].stock_steps:
             last = saved[-1]
@@ -158,10 +152,11 @@ class LoaderFactory:
         make_sampler = self._training_sampler if training else self._evaluation_sampler
         sampler, columns = make_sampler(dataset, settings, reader)
         sampler.bind(placement, sampler.planner.settings)
-        dataset, collator = self._remove_columns(dataset, collator, purpose)
+        used, collator = self._remove_columns(dataset, collator, purpose)
         loader = TableLoader(
-            world, dataset, sampler, columns, as_stock, collate_fn=collator, **workers
+            world, used, sampler, columns, as_stock, collate_fn=collator, **workers
         )
+        loader.with_all_columns = dataset
         loader.even_batches = not training and settings.stock_batches and world.size > 1
         return loader
 
@@ -173,8 +168,6 @@ class LoaderFactory:
         column = option(self.args, "mixture_column")
         sources = read_sources(dataset, column) if column else None
         weights = self._weights(dataset)
-        if columns == [TOKENS]:
-            lengths, columns = self._as_saved(dataset, lengths, weights, sources)
         settings = self._fitted(settings, dataset, lengths, columns, training=True)
         sampler = PlannedBatchSampler(lengths, settings, weights=weights, mixture_column=sources)
         return sampler, columns
@@ -214,18 +207,6 @@ class LoaderFactory:
             return (lengths if to_replay else without_stored_padding(dataset, lengths)), columns
         balances = training and world_of(trainer).size > 1 and strategy_of(self.args) is None
         return self._lengths.if_known(dataset, reader, keep, may_fetch=balances)
-
-    def _as_saved(
-        self, dataset: Any, tokens: np.ndarray, weights: np.ndarray | None, sources: Sources | None
-    ) -> Measured:
-        """The first release planned by a `length` column whatever it counted. Its runs keep it."""
-        saved = self._saved_fingerprint
-        if saved is not None and saved != fingerprint_of(tokens, weights, sources):
-            stored = stored_lengths(dataset)
-            if stored is not None and saved == fingerprint_of(stored, weights, sources):
-                warn_of_saved_column()
-                return stored, [LENGTH]
-        return tokens, [TOKENS]
 
     def _is_held(self, dataset: Any) -> bool:
         held = self._trainer.eval_dataset

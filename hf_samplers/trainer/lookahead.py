@@ -19,6 +19,7 @@ from ..padding.ahead import TAKES_A_GRADIENT, Ahead, Tokens, tokens_in
 from ..padding.calls import MASK
 from ..padding.dispatch import Dispatcher
 from ..padding.host import HostCopies
+from ..padding.joint import EACH_ALONE
 from ..padding.reasons import Reason, Unsupported
 from .fields import option
 from .own_code import has_own_step, loss_name
@@ -112,6 +113,7 @@ class Lookahead:
         self._dispatcher = dispatcher
         self._state = state = dispatcher.state
         self._ahead: Ahead | None = None
+        self._why_not: Unsupported | None = None
         asked = option(trainer.args, "max_tokens_per_pass")
         self._room = (state.history.highest(ROOM) or None) if asked == "auto" else asked
         has_router = getattr(getattr(trainer.model, "config", None), "output_router_logits", False)
@@ -132,8 +134,7 @@ class Lookahead:
             error = error or Unsupported(
                 Reason.ONE_BATCH_AT_A_TIME, "your loss under DeepSpeed or FSDP"
             )
-        if error:
-            state.notes.add(f"Each batch has a pass of its own. {error}", key=_KEY)
+        self._why_not = error
         return not self._ranks.any(error is not None)
 
     def order(self, batches: list[Any]) -> list[int]:
@@ -153,6 +154,8 @@ class Lookahead:
     def begin_step(self, samples: list[Any], on_host: list[Any]) -> None:
         state, self._ahead = self._state, None
         if not self.is_possible(len(samples)):
+            if self._why_not and EACH_ALONE not in state.notes.notes:
+                state.notes.miss(EACH_ALONE, EACH_ALONE, self._why_not, self._repeated(samples))
             return
         known: dict[int, dict[str, Tokens]] = {}
 
@@ -169,6 +172,13 @@ class Lookahead:
         is_on = not is_own or _WATCHED in state.history.passed
         self._ahead = Ahead(expect, self._room, self._ranks, self._stop, is_on)
         state.history.record(_WATCHED)
+
+    def _repeated(self, samples: list[Any]) -> float:
+        """The share of the step's tokens that an earlier batch has computed already."""
+        found = (calls_in(batch, HostCopies()).get("") for batch in samples)
+        calls = [{name: one[name] for name in (_IDS, MASK)} for one in found if one]
+        apart = sum(tokens_in([call], shares=True) for call in calls)
+        return 1 - tokens_in(calls, True) / apart if apart and self._dispatcher.is_causal else 0
 
     def _stop(self, error: Unsupported) -> None:
         self._state.history.refuse(_KEY, error)

@@ -20,9 +20,9 @@ def padded_work(inputs: Any, has_targets: bool = False) -> Work | None:
     mask, labels = tensor_in(inputs, "attention_mask"), tensor_in(inputs, "labels")
     if mask is None or not mask.is_cpu or mask.ndim > 3:
         return None
-    work = Work(int(mask.count_nonzero()), mask.numel())
+    work = Work(int(mask.count_nonzero()), mask.numel(), mask.numel())
     if has_targets and labels is not None:
-        work.add(Work(int((labels != IGNORED).sum()), labels.numel()))
+        work.add(Work(int((labels != IGNORED).sum()), labels.numel(), labels.numel()))
     return work
 
 
@@ -36,7 +36,7 @@ def planned_work(batch: Batch, settings: Settings) -> Work:
     tokens = tensor_in(batch.inputs, "input_ids")
     if tokens is not None and batch.lengths.shape[1] == 1 and not settings.length_scales:
         cost = max(real, tokens.numel())
-    return Work(float(real), float(cost))
+    return Work(float(real), float(cost), float(cost))
 
 
 @dataclass

@@ -15,13 +15,15 @@ from ..padding.history import History
 from ..padding.host import HostCopies
 from ..padding.introspection import backbones_of
 from ..padding.lazy import plain
+from ..padding.notes import Notes
 from ..padding.origins import settle
-from ..padding.reasons import Reason
+from ..padding.reasons import Reason, Unsupported
 from ..padding.skipper import skippers_on
-from ..padding.state import Notes, SkipOptions
+from ..padding.state import SkipOptions
 from .fields import option
 from .own_code import has_tested_loss
 from .record import tell
+from .savings import config_name
 
 _SECOND_MODELS = ("ref_model", "teacher_model")  # TRL's, which get the same rows
 _LEAST_HORIZON = 16  # batches that an evaluation of unknown length is taken to have
@@ -41,7 +43,7 @@ def why_padded(trainer: Trainer) -> Reason | None:
     }
     reason = next((reason for reason, applies in causes.items() if applies), None)
     if reason and asked not in ("auto", "off"):
-        raise ValueError(f"skip_padding={asked!r} can't be used. {reason.explain()}")
+        raise ValueError(f"skip_padding={asked!r} can't be used. {Unsupported(reason)}")
     return reason
 
 
@@ -75,9 +77,10 @@ class Skipping:
         self._dispatcher = dispatcher = Dispatcher([] if reason else models, options)
         state = dispatcher.state
         state.history, state.purpose = self.history, "training"
+        state.notes.where = self._evaluation_notes.where = config_name(args)
         state.is_own_loop, state.observes = False, not must_skip
         if reason:
-            state.notes.add(f"off. {reason.explain()}")
+            state.notes.miss("off", "off.", Unsupported(reason), is_layout=True)
         dispatcher.attach(self)
         self._exits.callback(dispatcher.detach)
         return dispatcher
@@ -160,5 +163,6 @@ class Skipping:
             state.commit()
             yield
             state.commit()
+        notes.withdraw(Reason.NOT_WORTH_IT.name)
         for line in notes.take_new():
             tell(trainer, f"skip_padding in evaluation: {line}")

@@ -20,7 +20,7 @@ from .feed import StepFeed
 from .lookahead import Lookahead
 from .meter import Meter, padded_work
 from .own_code import has_tested_loss
-from .record import tell
+from .savings import SavingsLog
 
 
 class StepRunner:
@@ -43,6 +43,7 @@ class StepRunner:
         self.history_before: dict[str, Any] = {}  # while a step runs
         self._state.has_tested_loss = has_tested_loss(trainer)
         self._lookahead = Lookahead(trainer, dispatcher)
+        self.log = SavingsLog(trainer, self._state, feed.run.loader.settings if feed else None)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -105,20 +106,18 @@ class StepRunner:
             history.to_dict() != self.history_before | {"credit": history.credit},
             history.credit,
         )
-        numbers += work.real, work.computed, work.shared  # type: ignore[assignment]
-        changed, credit, real, computed, shared = self._ranks.gather_numbers(*numbers).T
+        numbers += work.real, work.computed, work.shared, work.padded  # type: ignore[assignment]
+        changed, credit, real, computed, shared, padded = self._ranks.gather_numbers(*numbers).T
         history.credit = float(credit.mean())
         if changed.any():
             history.merge(self._ranks.gather(history.to_dict()))
         if state.checks_any_batch:
             self._ranks.run(self._dispatcher.check_forced_layout)
-        for line in state.notes.take_new():
-            when = f"At step {self._trainer.state.global_step + 1}, " if self._has_run else ""
-            tell(self._trainer, f"{when}skip_padding: {line}")
         # The members of a tensor-parallel group have all counted the same batches.
         members = self._trainer.get_tp_size() * self._trainer.get_cp_size()
         paid = np.max(computed + shared) * len(computed)
         self._meter.add_tokens(real.sum() / members, paid / members, shared.sum() / members)
+        self.log.after_step(*(one.sum() / members for one in (real, computed, padded)))
         self._has_run, self.history_before = True, {}
 
 

@@ -154,6 +154,8 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._before_loading = partial(setups.warn_if_search_is_idle, self.args, trial, size)
         try:
             output = super().train(self._saved.path, *args, **kwargs)
+            if self._steps is not None:
+                self._steps.log.at_end()
             if isinstance(output, TrainOutput):
                 return output._replace(training_loss=self._meter.mean_loss(output.training_loss))
             return output

@@ -309,3 +309,65 @@ def test_the_swap_comes_first_then_the_budget_then_the_lines_to_paste():
     assert second.startswith("What a budget")
     assert last.startswith("SortishTrainingArguments(")
     assert "batch_cost='sum'" in str(make_report(WORDS * 5, 120))
+
+
+LONG = "w3 w3 w3 w3 "
+
+
+@pytest.mark.parametrize(
+    ("row", "added"),
+    [
+        (lambda n: {"id": "w3", "source": "w3 w3", "question": "w3", "answer": "w4 " * n}, 2),
+        (lambda n: {"source": f"{LONG * 2}{n}", "target": "w4 " * n}, 10),
+        (lambda n: {"system": LONG, "messages": turns(n)}, 7),  # the template drops it, and says so
+        (lambda n: {"messages": [turns(n)[0], in_parts(type="text", value="w4 " * n)]}, 7),
+        (lambda n: {"messages": [turns(n)[0], in_parts(type="output_text", text="w4 " * n)]}, 7),
+    ],
+)
+def test_a_row_is_counted_whole_and_its_columns_are_named(row, added, tokenizer, caplog):
+    rows = [row(n) for n in range(1, 30)]
+    report = make_report(rows, tokenizer=tokenizer)
+    assert report.lengths.tolist() == [n + added for n in range(1, 30)]
+    assert list(rows[0])[-1] in caplog.text and "'id'" not in str(report)
+
+
+def in_parts(**part):
+    return {"role": "assistant", "content": [part]}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: {
+            "input": {"messages": turns(n)[:1]},
+            "preferred_output": turns(n)[1:],
+            "non_preferred_output": turns(12)[1:],
+        },
+        lambda n: {"messages": turns(n), "rejected_response": "w4 " * 12},
+        lambda n: {
+            "question": "w3",
+            "chosen_response": turns(n)[1],
+            "rejected_response": turns(12)[1],
+        },
+    ],
+)
+def test_other_forms_of_pairs(row, tokenizer, tmp_path, capsys):
+    printed = run(
+        capsys, tmp_path / "a.jsonl", list(map(row, WORDS)), "--tokenizer", tokenizer.name_or_path
+    )
+    assert printed == make_report([2 * (7 + max(n, 12)) for n in WORDS]).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        ({"id": "a", "instruction": "w3", "instances": [{"output": LONG}]}, "instances"),
+        ({"messages": turns(2), "reasoning": LONG}, "reasoning"),
+        ({"text": "w3", "summary": LONG}, "summary"),
+        ({"translation": {"en": "w3", "fr": "w4"}}, "translation"),
+        ({"messages": [in_parts(type="thought", words=LONG)]}, "thought"),
+    ],
+)
+def test_text_that_has_no_place_is_an_error(row, name, tokenizer, tmp_path, capsys):
+    printed = run(capsys, tmp_path / "a.jsonl", [row] * 3, "--tokenizer", tokenizer.name_or_path)
+    assert repr(name) in printed

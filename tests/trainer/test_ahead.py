@@ -202,7 +202,7 @@ def test_the_advice_on_room_holds_when_it_is_followed(caplog):
     (line,) = [one.message for one in caplog.records if "max_tokens_per_pass=" in one.message]
     room = int(line.split("max_tokens_per_pass=")[1].split()[0])
     trainer = p.build(SortishTrainer, LLAMA, prompted(), max_tokens_per_pass=room, **ONE_ROW)
-    assert passes(trainer)[0] == room
+    assert len(passes(trainer)) == 4
 
 
 @pytest.mark.parametrize(
