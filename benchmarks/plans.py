@@ -75,9 +75,10 @@ def cell(method, lengths, budget, ranks, accumulation):
         if method is stream:
             lengths = np.random.RandomState(0).permutation(np.tile(lengths, 10))
         epochs = [method(lengths, budget, size, ranks, accumulation, epoch) for epoch in (0, 1)]
+        sizes = [[*map(len, own), *[0] * (-len(own) % per_step)] for own in epochs]
         whole = [
-            Batches.from_lists(batches + [[]] * (-len(batches) % per_step), per_step)
-            for batches in epochs
+            Batches.in_order(np.concatenate(own).astype(np.int32), np.array(each), per_step)
+            for own, each in zip(epochs, sizes, strict=True)
         ]
         outcome = Outcome.of(*whole, lengths, settings)
     own = outcome.figures(budget)

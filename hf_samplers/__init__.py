@@ -6,65 +6,40 @@ from typing import TYPE_CHECKING, Any
 from .base.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .bulk.mapping import map_in_batches
-    from .bulk.scoring import score_labels
-    from .compat.distributed import (
-        DistributedProxySampler,
-        DistributedSortishSampler,
-        OrderedDistributedSampler,
-        RepeatAugSampler,
-    )
-    from .compat.funasr import funasr_dataloader_kwargs
-    from .compat.index import RandomSampler, SequentialSampler
-    from .compat.loaders import CheckpointDataLoader, get_data_loader
-    from .data.prepare import prepare_loader
-    from .data.samplers import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
-    from .data.streaming.stream import TokenBudgetStream
-    from .lengths import read_lengths
-    from .loss.weights import loss_weights
-    from .padding.skipper import skip_padding
-    from .report.summary import make_report
+    from .bulk.mapping import map_in_batches as map_in_batches
+    from .bulk.scoring import score_labels as score_labels
+    from .compat.distributed import DistributedProxySampler as DistributedProxySampler
+    from .compat.distributed import DistributedSortishSampler as DistributedSortishSampler
+    from .compat.distributed import OrderedDistributedSampler as OrderedDistributedSampler
+    from .compat.distributed import RepeatAugSampler as RepeatAugSampler
+    from .compat.funasr import funasr_dataloader_kwargs as funasr_dataloader_kwargs
+    from .compat.index import RandomSampler as RandomSampler
+    from .compat.index import SequentialSampler as SequentialSampler
+    from .compat.loaders import CheckpointDataLoader as CheckpointDataLoader
+    from .compat.loaders import get_data_loader as get_data_loader
+    from .data.prepare import prepare_loader as prepare_loader
+    from .data.samplers import BalancedBatchSampler as BalancedBatchSampler
+    from .data.samplers import SortishBatchSampler as SortishBatchSampler
+    from .data.samplers import TokenBudgetBatchSampler as TokenBudgetBatchSampler
+    from .data.streaming.stream import TokenBudgetStream as TokenBudgetStream
+    from .lengths import read_lengths as read_lengths
+    from .loss.weights import loss_weights as loss_weights
+    from .padding.intercept.skipper import skip_padding as skip_padding
+    from .report.summary import make_report as make_report
+    from .trainer.arguments import SortishArgumentsMixin as SortishArgumentsMixin
     from .trainer.arguments import (
-        SortishArgumentsMixin,
-        SortishSeq2SeqTrainingArguments,
-        SortishTrainingArguments,
+        SortishSeq2SeqTrainingArguments as SortishSeq2SeqTrainingArguments,
     )
-    from .trainer.trainers import SortishSeq2SeqTrainer, SortishTrainer, SortishTrainerMixin
-
-__all__ = [
-    "BalancedBatchSampler",
-    "CheckpointDataLoader",
-    "DistributedProxySampler",
-    "DistributedSortishSampler",
-    "OrderedDistributedSampler",
-    "RandomSampler",
-    "RepeatAugSampler",
-    "SequentialSampler",
-    "SortishArgumentsMixin",
-    "SortishBatchSampler",
-    "SortishSeq2SeqTrainer",
-    "SortishSeq2SeqTrainingArguments",
-    "SortishTrainer",
-    "SortishTrainerMixin",
-    "SortishTrainingArguments",
-    "TokenBudgetBatchSampler",
-    "TokenBudgetStream",
-    "funasr_dataloader_kwargs",
-    "get_data_loader",
-    "loss_weights",
-    "make_report",
-    "map_in_batches",
-    "prepare_loader",
-    "read_lengths",
-    "score_labels",
-    "skip_padding",
-]
+    from .trainer.arguments import SortishTrainingArguments as SortishTrainingArguments
+    from .trainer.trainers import SortishSeq2SeqTrainer as SortishSeq2SeqTrainer
+    from .trainer.trainers import SortishTrainer as SortishTrainer
+    from .trainer.trainers import SortishTrainerMixin as SortishTrainerMixin
 
 # Names load on first use, so that a sampler's user never waits for Transformers to import.
 _MODULES = {
     "read_lengths": ".lengths",
     "prepare_loader": ".data.prepare",
-    "skip_padding": ".padding.skipper",
+    "skip_padding": ".padding.intercept.skipper",
     "make_report": ".report.summary",
     "map_in_batches": ".bulk.mapping",
     "score_labels": ".bulk.scoring",
@@ -89,6 +64,7 @@ _MODULES = {
     "SortishTrainer": ".trainer.trainers",
     "SortishTrainerMixin": ".trainer.trainers",
 }
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

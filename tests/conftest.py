@@ -18,7 +18,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from .workers import stop_workers
+from .helpers.workers import stop_workers
 
 settings.register_profile(
     "seeded",

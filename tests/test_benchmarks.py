@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from .sweeps import slow
+from .helpers.sweeps import slow
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -4,7 +4,6 @@ import ast
 import dataclasses
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
@@ -13,14 +12,7 @@ from hf_samplers.data import samplers
 from hf_samplers.padding.reasons import Reason
 from hf_samplers.report.cli import main
 
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
-TEXT = {name: path.read_text() for name, path in PAGES.items()}
-SNIPPETS = {
-    f"{name} {number}": code
-    for name, text in TEXT.items()
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.S))
-}
+from .helpers.manual import PAGES, ROOT, SNIPPETS, TEXT
 
 
 @pytest.mark.parametrize("name", SNIPPETS)

@@ -15,9 +15,9 @@ from accelerate import Accelerator
 
 import hf_samplers as h
 
-from . import models as m
-from .bulk.jobs import Noting, expected, table
-from .ranks import on_ranks
+from .helpers import models as m
+from .helpers.jobs import Noting, expected, table
+from .helpers.ranks import on_ranks
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LENGTHS = np.array(m.uneven(90, 2, 60))

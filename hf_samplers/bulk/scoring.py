@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..base.digest import digest
-from ..base.dry_run import in_eval_mode
+from ..base.dry_runs.dry_run import in_eval_mode
 from ..base.overrides import overriding
 from ..batch import IGNORED
 from ..lengths.units import TOKENS
-from ..padding.calls import MASK, row_ends
+from ..padding.calls.call import MASK, row_ends
+from ..padding.intercept.skipper import Skipper, skippers_on
 from ..padding.introspection import is_seq2seq
-from ..padding.lazy import plain
-from ..padding.skipper import Skipper, skippers_on
-from ..padding.state import SkipOptions, TooLargeError
+from ..padding.outputs.lazy import plain
+from ..padding.run.skip_state import SkipOptions, TooLargeError
 from ..padding.token_map import map_tokens
 from .collating import default_collator
 from .mapping import map_batches

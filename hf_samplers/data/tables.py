@@ -15,8 +15,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..base.digest import digest
+from ..base.dry_runs.snapshot import restoring
 from ..base.rng import fork_rng
-from ..base.snapshot import restoring
 from ..batch import select_rows
 from ..loss.sample import SAMPLE_ROWS, Sample
 from ..planning import advice, cost, seeds

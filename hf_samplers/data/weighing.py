@@ -8,7 +8,7 @@ from typing import Any
 from accelerate.utils import send_to_device
 from torch.nn.parallel import DistributedDataParallel
 
-from ..base.dry_run import dry_run
+from ..base.dry_runs.dry_run import dry_run
 from ..base.validation import check_choice
 from ..loss.counts import LOSS_UNITS, count_items, likely_units
 from ..loss.sample import Sample

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..base.dry_runs.snapshot import restoring
 from ..base.rng import fork_rng
-from ..base.snapshot import restoring
 from ..batch import IGNORED, batch_rows, output_rows, pad_and_join, select_rows
 
 SAMPLE_ROWS = 16

@@ -12,10 +12,10 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from ..base.dry_run import NoRandomness, in_eval_mode, is_out_of_memory, perturbed_weights
+from ..base.dry_runs.dry_run import NoRandomness, in_eval_mode, is_out_of_memory, perturbed_weights
+from ..base.dry_runs.snapshot import is_whole
 from ..base.ranks import Ranks
 from ..base.rng import fork_rng
-from ..base.snapshot import is_whole
 from ..batch import tensor_in
 from .counts import GIVEN, count_items, units_for
 from .sample import Sample

@@ -10,8 +10,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..base.dry_runs.snapshot import is_whole
 from ..base.ranks import Ranks
-from ..base.snapshot import is_whole
 from ..base.trusted import has_own_hook, hooks_on, is_own, library_of, own_code_in
 from .reasons import Reason, Unsupported
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import TypeVar
 
-from ..base.dry_run import is_out_of_memory
+from ..base.dry_runs.dry_run import is_out_of_memory
 from ..base.ranks import Ranks
 
 T = TypeVar("T")

@@ -79,11 +79,6 @@ class Batches:
         return cls(rows, np.cumsum(sizes) - sizes, sizes, per_step, rows[:0])
 
     @classmethod
-    def from_lists(cls, batches: Sequence[Sequence[int]], per_step: int) -> "Batches":
-        sizes = np.fromiter(map(len, batches), np.int64, len(batches))
-        return cls.in_order(np.concatenate(batches).astype(np.int32), sizes, per_step)
-
-    @classmethod
     def joined(cls, parts: Sequence["Batches"]) -> "Batches":
         if len(parts) == 1:
             return parts[0]

@@ -12,10 +12,10 @@ from transformers import Seq2SeqTrainingArguments, Trainer, TrainingArguments
 from ..base.validation import check_bool, check_choice, check_positive
 from ..data.job import processes_per_replica
 from ..loss.counts import LOSS_UNITS
-from ..padding.state import LAYOUTS
+from ..padding.run.skip_state import LAYOUTS
 from ..planning.settings import STRATEGIES
-from .fields import DEFAULTS, Options, describe_options, is_set
-from .options import accumulation_for, finds_budget, strategy_of, training_settings
+from .config.fields import DEFAULTS, Options, describe_options, is_set
+from .config.options import accumulation_for, finds_budget, strategy_of, training_settings
 
 
 @dataclass

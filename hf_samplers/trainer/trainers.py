@@ -15,28 +15,29 @@ from ..base.rng import GlobalGenerators
 from ..data.loader import StepLoader
 from ..data.world import check_launch
 from ..lengths.rows import RowLength
-from ..padding.history import History
+from ..padding.run.history import History
 from ..planning.settings import Settings
-from . import own_loader, setups
-from .budget import find_budget
-from .checkpoints import SavedRun
-from .dry_runs import LossRules
-from .evaluation import Evaluator
-from .feed import StepFeed
-from .fields import option
-from .generation import Generation
-from .hooks import check_hooks
-from .loaders import LoaderFactory, world_of
-from .lookahead import ROOM
-from .memory import MemoryGuard, can_lower
-from .meter import Meter
-from .options import chooses_rows, finds_budget, strategy_of
-from .record import announce, correct_model_card, tell
-from .run_state import RunState
-from .saving import CheckpointAtStepEnd, saving, saving_generators
-from .skipping import Skipping, why_padded
-from .steps import StepRunner
-from .trl_logs import BatchCounts
+from .checkpoints import own_loader
+from .checkpoints.run_state import RunState
+from .checkpoints.saved_run import SavedRun
+from .checkpoints.saving import CheckpointAtStepEnd, saving, saving_generators
+from .config.fields import option
+from .config.options import chooses_rows, finds_budget, strategy_of
+from .config.private_api import check_hooks
+from .evaluation.evaluator import Evaluator
+from .loading import loader_support
+from .loading.budget_search import find_budget
+from .loading.generation_cost import Generation
+from .loading.loader_factory import LoaderFactory, world_of
+from .logs.meter import Meter
+from .logs.record import announce, correct_model_card, tell
+from .logs.trl_logs import BatchCounts
+from .step.feed import StepFeed
+from .step.lookahead import ROOM
+from .step.memory import MemoryGuard, can_lower
+from .step.skipping import Skipping, why_padded
+from .step.step_runner import StepRunner
+from .weighing.loss_rules import LossRules
 
 _Base = Trainer if TYPE_CHECKING else object
 
@@ -114,11 +115,11 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         is_asked = chooses_rows(args) or (
             not is_training and option(args, "eval_max_tokens_per_batch")
         )
-        reason = setups.why_not_ours(self, is_training)
+        reason = loader_support.why_not_ours(self, is_training)
         if reason and is_asked:
             raise ValueError(reason)
         stock_resumes = is_training and self._saved.needs_stock_loader(dataset)
-        is_stock = stock_resumes or setups.only_stock_can(self, dataset, is_training)
+        is_stock = stock_resumes or loader_support.only_stock_can(self, dataset, is_training)
         return bool(reason) or (is_stock and not is_asked)
 
     def _take_start(self, dataset: Any) -> bool:
@@ -136,8 +137,8 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
                 self._room = History(**self._saved.run.get("checks", {})).highest(ROOM)
                 self._room = self._room or int(self._largest_budget(dataset))
                 tell(self, f"max_tokens_per_pass={self._room} fits in memory.")
-            setups.derive_accumulation(self, world_of(self).size)
-            setups.check_evaluation_sets(self, world_of(self))
+            loader_support.derive_accumulation(self, world_of(self).size)
+            loader_support.check_evaluation_sets(self, world_of(self))
         return pending is not None
 
     def _largest_budget(self, dataset: Any) -> float:
@@ -151,7 +152,9 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._saved = SavedRun.chosen(resume_from_checkpoint, self.args)
         self._loaders.inherit(self._saved)
         trial, size = kwargs.get("trial", next(iter(args), None)), self.args.train_batch_size
-        self._before_loading = partial(setups.warn_if_search_is_idle, self.args, trial, size)
+        self._before_loading = partial(
+            loader_support.warn_if_search_is_idle, self.args, trial, size
+        )
         try:
             output = super().train(self._saved.path, *args, **kwargs)
             if self._steps is not None:
@@ -178,7 +181,7 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._meter = Meter()
         self._feed = self._before_loading = self._epoch_start = None
         if not isinstance(dataloader, StepLoader):
-            setups.check_foreign_loader(self, self._loaders.args, dataloader)
+            loader_support.check_foreign_loader(self, self._loaders.args, dataloader)
             self._saved.check_same_batches(args)
             return super().set_initial_training_values(args, dataloader)
         run, logs = RunState(args, dataloader), (self._meter, self._batch_counts)
@@ -200,8 +203,8 @@ class SortishTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         return self._feed.run.position.epoch, 0  # the loader is in place, so Trainer skips nothing
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
-        setups.let_model_be_wrapped(self)
-        setups.compile_each_shape(self)
+        loader_support.let_model_be_wrapped(self)
+        loader_support.compile_each_shape(self)
         if self._feed is None:
             return super()._prepare_for_training(max_steps, *args, **kwargs)
         run, given = self._feed.run, self.lr_scheduler

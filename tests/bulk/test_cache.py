@@ -10,8 +10,8 @@ from datasets import Array2D, Dataset, Features, List, Value, concatenate_datase
 from hf_samplers import map_in_batches
 from hf_samplers.bulk.cache import PARTS
 
-from .jobs import Noting, expected, sums, table
-from .test_results import KINDS, padder, with_vector
+from ..helpers.bulk_rows import KINDS, padder, with_vector
+from ..helpers.jobs import Noting, expected, sums, table
 
 
 def stop(data, folder, function=sums, limit=20, **options):

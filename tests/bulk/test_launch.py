@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ..test_docs import ROOT, SNIPPETS
+from ..helpers.manual import ROOT, SNIPPETS
 
 RECIPE = next(code for name, code in SNIPPETS.items() if "inference" in name and "generate" in code)
 SCRIPT = f"""

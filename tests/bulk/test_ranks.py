@@ -12,8 +12,8 @@ from accelerate import Accelerator
 from hf_samplers import map_in_batches
 from hf_samplers.bulk import cache, ranks
 
-from ..ranks import errors_on_ranks, in_new_processes, on_ranks
-from .jobs import Noting, expected, sums, table
+from ..helpers.jobs import Noting, expected, sums, table
+from ..helpers.ranks import errors_on_ranks, in_new_processes, on_ranks
 
 
 def run(start, folder, rows=200):

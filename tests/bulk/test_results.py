@@ -11,14 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from hf_samplers import map_in_batches
 from hf_samplers.bulk import order
 
-from .. import models
-from .jobs import Noting, expected, sums, table
-
-
-def padder(side="right", **options):
-    tokenizer = models.tokenizer()
-    tokenizer.padding_side = side
-    return tf.DataCollatorWithPadding(tokenizer, **options)
+from ..helpers import models
+from ..helpers.bulk_rows import KINDS, padder, with_vector
+from ..helpers.jobs import Noting, expected, sums, table
 
 
 def test_a_model_gives_what_it_gives_for_each_row_alone(tmp_path):
@@ -41,29 +36,6 @@ def test_a_model_gives_what_it_gives_for_each_row_alone(tmp_path):
     both = concatenate_datasets([data, result.add_column("n", range(30))], axis=1)
     both.save_to_disk(tmp_path / "saved")
     assert load_from_disk(tmp_path / "saved")[7] == {**data[7], **result[7], "n": 7}
-
-
-class Rows(torch.utils.data.Dataset):
-    def __init__(self, data):
-        self.rows = data.to_list()
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, row):
-        return {**self.rows[row], "input_ids": torch.tensor(self.rows[row]["input_ids"])}
-
-
-KINDS = {
-    "table": lambda data: data,
-    "shuffled": lambda data: data.shuffle(seed=1).select(range(5, len(data))),
-    "formatted": lambda data: data.with_format("torch"),
-    "transform": lambda data: data.with_transform(
-        lambda rows: {**rows, "input_ids": [2 * ids for ids in rows["input_ids"]]}
-    ),
-    "list": Dataset.to_list,
-    "torch": Rows,
-}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -236,10 +208,6 @@ def test_outputs_per_token_lose_their_padding(side, masked):
     assert result["doubled"] == expected(data)["doubled"]
     assert result["listed"] == list(data["input_ids"])
     assert result["steps"] == [np.diff(ids).tolist() for ids in data["input_ids"]]
-
-
-def with_vector(size):
-    return lambda batch: {**sums(batch), "vector": torch.ones(len(batch["input_ids"]), size)}
 
 
 @pytest.mark.filterwarnings("error")

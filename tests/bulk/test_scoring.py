@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from hf_samplers import map_in_batches, score_labels, skip_padding
 from hf_samplers.bulk.prefixes import in_prefix_order
 
-from .. import models as m
-from .. import recent
-from ..padding import cases as c
-from ..ranks import on_ranks
+from ..helpers import cases as c
+from ..helpers import models as m
+from ..helpers import recent
+from ..helpers.ranks import on_ranks
 
 SHOTS = m.tokens([90, 70], seed=1)
 ROWS = [

@@ -21,9 +21,9 @@ from hf_samplers import (
     get_data_loader,
 )
 
-from ..models import text_rows, uneven
-from ..planning.test_promises import flat
-from ..ranks import on_ranks
+from ..helpers.models import text_rows, uneven
+from ..helpers.plans import flat
+from ..helpers.ranks import on_ranks
 
 
 class WithLengths(list):

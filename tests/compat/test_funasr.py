@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader
 
 from hf_samplers import funasr_dataloader_kwargs, prepare_loader, read_lengths
 
-from ..models import uneven
-from ..planning.test_promises import flat
-from ..ranks import errors_on_ranks, on_ranks
+from ..helpers.models import uneven
+from ..helpers.plans import flat
+from ..helpers.ranks import errors_on_ranks, on_ranks
 
 
 class Speech:

@@ -11,8 +11,7 @@ from hf_samplers.planning.budget.cut import cut_sequence
 from hf_samplers.planning.metrics import Usage
 from hf_samplers.planning.settings import Settings
 
-from .test_plans import long_tail
-from .test_promises import KINDS, flat
+from ..helpers.plans import KINDS, flat, long_tail
 
 COST = ("padded", "sum")
 ROWS = np.stack([long_tail(2400), np.random.RandomState(1).choice([0, 64, 256, 900], 2400)], axis=1)

@@ -14,8 +14,7 @@ from hf_samplers.data.samplers import PlannedBatchSampler
 from hf_samplers.planning.settings import Settings
 from hf_samplers.planning.table import UnknownLengths
 
-from .test_plans import long_tail
-from .test_promises import flat, real_batches
+from ..helpers.plans import flat, long_tail, real_batches
 
 LABELS = np.random.RandomState(0).choice(["web", "code", "chat"], 900, p=[0.8, 0.05, 0.15])
 LENGTHS = long_tail(900) // np.where(LABELS == "chat", 8, 1) * np.where(LABELS == "code", 2, 1) + 1

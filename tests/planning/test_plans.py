@@ -10,29 +10,16 @@ import torch
 from hf_samplers import BalancedBatchSampler, SortishBatchSampler, TokenBudgetBatchSampler
 from hf_samplers.planning.budget.cut import cut_sequence
 from hf_samplers.planning.metrics import Usage, repeat
-from hf_samplers.planning.plan import Batches
 from hf_samplers.planning.settings import Settings
 
-from .test_promises import KINDS, flat
-
-
-def long_tail(rows, seed=0):
-    return np.minimum(np.random.RandomState(seed).lognormal(4.5, 0.9, rows).astype(int) + 1, 1500)
-
-
-def padded(lengths, batch):
-    return len(batch) * np.asarray(lengths)[batch].max(axis=0).sum()
-
-
-def steps_of(batches, per_step):
-    return [flat(batches[at : at + per_step]) for at in range(0, len(batches), per_step)]
+from ..helpers.plans import KINDS, as_batches, flat, long_tail, padded, steps_of
 
 
 def usage(sampler, lengths, ranks, accumulation):
     settings = Settings(
         "sortish", batch_size=1, num_replicas=ranks, accumulation_steps=accumulation
     )
-    return Usage.of(Batches.from_lists(list(sampler), ranks * accumulation), lengths, settings)
+    return Usage.of(as_batches(list(sampler), ranks * accumulation), lengths, settings)
 
 
 def test_metrics_equal_those_worked_out_by_hand():
@@ -41,8 +28,8 @@ def test_metrics_equal_those_worked_out_by_hand():
     assert measured.useful_share == 24 / (2 * (8 + 10))
     assert measured.drift == pytest.approx(1.5 / 4.5)
     first, second = (
-        Batches.from_lists([[0, 1, 2], [3, 4]], 1),
-        Batches.from_lists([[0, 1], [2, 3, 4]], 1),
+        as_batches([[0, 1, 2], [3, 4]], 1),
+        as_batches([[0, 1], [2, 3, 4]], 1),
     )
     assert repeat(first, second) == 2 / 4
 
@@ -187,9 +174,9 @@ def test_a_long_tail_leaves_little_padding_waiting_or_drift():
 def test_a_window_and_a_tolerance_each_give_rows_new_batch_mates():
     def repeats(**options):
         sampler = TokenBudgetBatchSampler(long_tail(8000), 4096, **options)
-        first = Batches.from_lists(list(sampler), 1)
+        first = as_batches(list(sampler), 1)
         sampler.set_epoch(1)
-        return repeat(first, Batches.from_lists(list(sampler), 1))
+        return repeat(first, as_batches(list(sampler), 1))
 
     assert max(repeats(sort_window=500), repeats(length_tolerance=0.2)) < repeats() / 2
 

@@ -13,8 +13,7 @@ from hf_samplers.planning.metrics import Usage
 from hf_samplers.planning.settings import Settings
 from hf_samplers.planning.table import UnknownLengths
 
-from .test_plans import long_tail, steps_of
-from .test_promises import flat, real_batches
+from ..helpers.plans import flat, long_tail, real_batches, steps_of
 
 LENGTHS = long_tail(103)
 BLIND = UnknownLengths(103)

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from hf_samplers import SortishBatchSampler, TokenBudgetBatchSampler, TokenBudgetStream
 from hf_samplers.planning.metrics import Usage
 
-from .test_plans import long_tail
-from .test_promises import cost, flat, lengths_arrays, make, real_batches, setups
+from ..helpers.plans import cost, flat, lengths_arrays, long_tail, make, real_batches, setups
 
 
 @st.composite
@@ -78,18 +77,17 @@ def test_resumes_under_other_settings_keep_every_row_and_the_bound(data):
     assert sampler.shapes == make(lengths, setup).shapes
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_a_resume_keeps_the_list_and_under_the_same_settings_the_batches(ranks):
+def test_a_resume_keeps_the_list_and_under_the_same_settings_the_batches():
     def make(ranks):
         return TokenBudgetBatchSampler(long_tail(3001), 4000, max_shapes=8, num_replicas=ranks)
 
-    before, after, whole = make(2), make(ranks), list(make(2))
+    before, same, other, whole = make(2), make(2), make(3), list(make(2))
     real_batches(before, 30)
-    after.load_state_dict(before.state_dict())
-    assert after.shapes == make(ranks).shapes
-    rest = list(after)
-    assert sorted(flat(rest)) == sorted(flat(whole[30:]))
-    assert rest == whole[30:] or ranks != 2
+    for after in (same, other):
+        after.load_state_dict(before.state_dict())
+    assert (same.shapes, other.shapes) == (make(2).shapes, make(3).shapes)
+    assert list(same) == whole[30:]
+    assert sorted(flat(other)) == sorted(flat(whole[30:]))
 
 
 def test_drop_last_keeps_the_list_and_drops_other_rows_each_epoch():

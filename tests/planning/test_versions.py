@@ -21,8 +21,7 @@ from hf_samplers.planning.metrics import Usage
 from hf_samplers.planning.settings import Settings
 from hf_samplers.planning.state import make_state, read_state
 
-from .test_plans import long_tail, padded, steps_of
-from .test_promises import cost, flat
+from ..helpers.plans import cost, flat, long_tail, padded, steps_of
 
 
 def test_an_epoch_of_planner_1_ends_under_it_and_the_next_has_whole_batches():
@@ -117,7 +116,7 @@ def test_large_steps_keep_the_limits_and_nearly_the_share(options, columns, monk
     monkeypatch.setattr(large_steps, "_MANY_BATCHES", 16)
     large, large_share = run()
     assert [*map(sorted, steps_of(large, 32))] == [*map(sorted, steps_of(small, 32))]
-    assert large == small or "cost" not in options
+    assert (large == small) == ("cost" in options)  # only padded steps have a faster way
     assert large_share > 0.85 * small_share
     for batch in large:
         assert len(batch) <= options.get("max_batch_size", 1000)

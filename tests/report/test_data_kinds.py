@@ -13,7 +13,7 @@ from tokenizers.processors import TemplateProcessing
 from hf_samplers import make_report
 from hf_samplers.report.cli import main
 
-from .. import models as m
+from ..helpers import models as m
 
 WORDS = m.uneven(40, 1, 30)
 TEMPLATE = (

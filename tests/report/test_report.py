@@ -17,7 +17,7 @@ from hf_samplers import (
 from hf_samplers.report.cli import main
 from hf_samplers.report.files import open_rows
 
-from .. import models as m
+from ..helpers import models as m
 
 LENGTHS = m.uneven(120, 2, 60)
 SETTINGS = ["--max-tokens", "240", "--num-replicas", "2", "--accumulation-steps", "2"]

@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader
 
 from hf_samplers import SortishTrainer, SortishTrainerMixin
 
-from .. import models as m
-from ..ranks import errors_on_ranks, on_ranks
-from .pairs import on_the_left
+from ..helpers import models as m
+from ..helpers.pairs import on_the_left
+from ..helpers.ranks import errors_on_ranks, on_ranks
 
 LENGTHS = m.uneven(48, 3, 200)
 IDS = m.tokens(LENGTHS)
@@ -218,11 +218,13 @@ def _on_ranks(folder, name):
 
 @pytest.mark.parametrize("name", ["llama", "ranking", "left padding"])
 def test_two_ranks_end_with_the_stock_weights(name, tmp_path):
-    ranks = on_ranks(2, _on_ranks, tmp_path, name)
-    for stock, ours, _ in ranks:
+    for stock, ours, _ in on_ranks(2, _on_ranks, tmp_path, name):
         assert_same(ours, stock)
-    positions = [rank[2] for rank in ranks]
-    assert min(positions) > 0.95 * max(positions) or name != "llama"
+
+
+def test_two_ranks_compute_equally_many_positions(tmp_path):
+    positions = [rank[2] for rank in on_ranks(2, _on_ranks, tmp_path, "llama")]
+    assert min(positions) > 0.95 * max(positions)
 
 
 class Killed(m.RecordingTrainer):

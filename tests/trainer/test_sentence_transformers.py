@@ -4,7 +4,7 @@ from datasets import Dataset, DatasetDict
 
 from hf_samplers import SortishArgumentsMixin, SortishTrainerMixin
 
-from .. import models as m
+from ..helpers import models as m
 
 st = pytest.importorskip("sentence_transformers")
 

@@ -19,8 +19,9 @@ from datasets import Dataset, DatasetDict
 
 from hf_samplers import SortishArgumentsMixin, SortishTrainer, SortishTrainingArguments
 
-from .. import models as m
-from ..ranks import errors_on_ranks, on_ranks
+from ..helpers import models as m
+from ..helpers.ranks import errors_on_ranks, on_ranks
+from ..helpers.runs import Stock
 
 DATA = m.text_rows(m.uneven(50))
 
@@ -356,10 +357,6 @@ def test_fewer_rows_than_ranks_train_or_fail_everywhere(rows, ranks, strategy, t
         assert "drop_last leaves nothing" in error
 
 
-class Stock(m.Recording, tf.Trainer):
-    pass
-
-
 def test_balanced_ends_with_the_stock_trainers_weights(tmp_path):
     options = {
         "per_device_train_batch_size": 3,
@@ -375,8 +372,7 @@ def test_balanced_ends_with_the_stock_trainers_weights(tmp_path):
     np.testing.assert_allclose(ours[0]["weights"], stock[0]["weights"], atol=1e-5)
 
 
-@pytest.mark.parametrize("budget", [100, 150])
-def test_tokens_per_step_trains_alike_on_any_number_of_ranks(budget, tmp_path):
+def on_one_rank_and_on_two(budget, tmp_path):
     options = {
         "max_tokens_per_batch": budget,
         "tokens_per_step": 400,
@@ -385,15 +381,24 @@ def test_tokens_per_step_trains_alike_on_any_number_of_ranks(budget, tmp_path):
         "learning_rate": 0.5,
     }
     (alone,), pair = (on_ranks(ranks, m.train, tmp_path, DATA, options) for ranks in (1, 2))
-    assert abs(alone["step"] - pair[0]["step"]) <= (budget == 150)
     lengths = np.array([len(row) for row in DATA["labels"]])
     for runs in ([alone], pair):
         loads = Counter()
         for step, rows in (entry for run in runs for entry in run["seen"]):
             loads[step] += len(rows) * lengths[rows].max()
         assert 280 < max(loads.values()) <= 400
-    if budget == 100:
-        np.testing.assert_allclose(alone["weights"], pair[0]["weights"], atol=1e-5)
+    return alone, pair[0]
+
+
+def test_tokens_per_step_trains_alike_on_any_number_of_ranks(tmp_path):
+    alone, pair = on_one_rank_and_on_two(100, tmp_path)
+    assert alone["step"] == pair["step"]
+    np.testing.assert_allclose(alone["weights"], pair["weights"], atol=1e-5)
+
+
+def test_tokens_per_step_lowers_a_budget_that_does_not_divide_it(tmp_path):
+    alone, pair = on_one_rank_and_on_two(150, tmp_path)
+    assert abs(alone["step"] - pair["step"]) <= 1
 
 
 def test_processes_that_do_not_know_of_each_other_are_refused(tmp_path, monkeypatch):

@@ -4,8 +4,8 @@ import torch
 import transformers as tf
 from datasets import Dataset
 
-from .. import models as m
-from ..ranks import on_ranks
+from ..helpers import models as m
+from ..helpers.ranks import on_ranks
 
 trl = pytest.importorskip("trl")
 

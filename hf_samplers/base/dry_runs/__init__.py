@@ -1,0 +1,1 @@
+"""Extra passes that leave no trace."""

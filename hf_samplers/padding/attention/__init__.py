@@ -1,0 +1,1 @@
+"""Attention that keeps the rows of a packed sequence apart."""

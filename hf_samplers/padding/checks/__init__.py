@@ -1,0 +1,1 @@
+"""Choose a call's layout, and compare it with the padded backbone."""

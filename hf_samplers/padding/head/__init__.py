@@ -1,0 +1,1 @@
+"""Run a language model's head on the labelled positions."""

@@ -1,0 +1,1 @@
+"""Put all of this on a model, and take it off again."""

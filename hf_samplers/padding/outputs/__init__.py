@@ -1,0 +1,1 @@
+"""Outputs in the padded shapes, which are true wherever they are read."""

@@ -1,0 +1,1 @@
+"""Save a run, and go on from where it was saved."""

@@ -1,0 +1,1 @@
+"""Our options, and what a trainer's class overrides."""

@@ -1,0 +1,1 @@
+"""Evaluate on batches of any size and order."""

@@ -1,0 +1,1 @@
+"""Build the trainer's loaders from its arguments."""

@@ -1,0 +1,1 @@
+"""What is said and measured about a run."""

@@ -1,0 +1,1 @@
+"""Run the batches of a training step."""

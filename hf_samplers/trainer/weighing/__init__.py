@@ -1,0 +1,1 @@
+"""Make a step's gradient that of one big batch."""
