@@ -170,6 +170,9 @@ MODELS = {
     },
 }
 
+HEADS = {"SequenceClassification": "classifier", "MaskedLM": "masked", "CTC": "speech"}
+HEADS |= {"TokenClassification": "tagger", "QuestionAnswering": "spans", "Seq2SeqLM": "seq2seq"}
+
 
 def small(default: transformers.PreTrainedConfig, options: dict) -> dict:
     known = default.to_dict()
@@ -247,7 +250,7 @@ def measure(kind: str, head: str, options: dict) -> list[str]:
     runs = [run(kind, head, options, *how) for how in (["right"], ["left"], ["right", 40])]
     (right, *_), (left, *_), (shared, _, share) = runs
     return [
-        type(build(kind, head, options)).__name__,
+        f"`{kind}`" + ("" if head in ("CausalLM", "ImageTextToText") else f" ({HEADS[head]})"),
         f"`{right.layout}`",
         f"`{left.layout}`",
         "yes" if "computed once" in shared.reason else "",
@@ -269,10 +272,21 @@ def main() -> None:
         for kind, options in models.items()
         if kind in kinds or not kinds
     ]
+    groups: dict[tuple, list] = {}
+    for line in lines:
+        groups.setdefault(tuple(line[1:5]), []).append(line)
+    lines = [
+        [
+            ", ".join(line[0] for line in own),
+            *key,
+            *(max((one[n] for one in own), key=float) for n in (5, 6)),
+        ]
+        for key, own in groups.items()
+    ]
     print(f"Transformers {transformers.__version__}, torch {torch.__version__}\n")
     print_table(
         [
-            "Model",
+            "Models",
             "Right padding",
             "Left padding",
             "Shares prefixes",

@@ -64,6 +64,10 @@ def beside_the_harness(folder: str, questions: int) -> None:
     )
 
 
+def save(folder: str, rows: int, tokenizer, path: str) -> None:
+    tokenised(requests(folder, rows // 4), tokenizer).save_to_disk(path)
+
+
 def measured(model, path: str, pipe) -> None:
     data = Dataset.load_from_disk(path)
     resident, start = psutil.Process().memory_info().rss, time.process_time()
@@ -78,7 +82,10 @@ def growth(folder: str) -> None:
     fork, lines = multiprocessing.get_context("fork"), []
     for rows in (10_000, 100_000):
         with tempfile.TemporaryDirectory() as path:
-            tokenised(requests(folder, rows // 4), tokenizer).save_to_disk(path)
+            # Memory that this process had freed would hide what the next one needs.
+            maker = fork.Process(target=save, args=(folder, rows, tokenizer, path))
+            maker.start()
+            maker.join()
             ours, theirs = fork.Pipe()
             fork.Process(target=measured, args=(model, path, theirs)).start()
             theirs.close()

@@ -51,15 +51,15 @@ def test_the_listed_messages_exist():
     strings = "\n".join(
         str(n.value) for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant)
     )
-    messages = TEXT["errors.md"].split("## Skipping padding")[1]
-    listed = re.findall(r"^\| `([^`]+)`", messages, re.M)
+    cells = re.findall(r"^\| (`.+?`) \|", TEXT["errors.md"].split("## Messages")[1], re.M)
+    listed = re.findall("`([^`]+)`", " ".join(cells))
     assert listed
     assert [message for message in listed if message not in strings] == []
 
 
-def test_every_reason_for_running_padded_is_listed_with_a_remedy():
-    table = TEXT["errors.md"].split("## Skipping padding")[0].replace("`", "")
-    listed = dict(re.findall(r"^\| ([A-Z_]+) \| (.+) \| \w.+ \|$", table, re.M))
+def test_every_reason_for_running_padded_is_listed():
+    table = TEXT["errors.md"].split("## Messages")[0].replace("`", "")
+    listed = dict(re.findall(r"^\| ([A-Z_]+) \| (.+) \|$", table, re.M))
     assert listed == {reason.name: reason.value[0] for reason in Reason}
 
 
