@@ -17,7 +17,8 @@ from hf_samplers.trl import SFTConfig, SFTTrainer
 @dataclass
 class Options:
     data: str
-    model: str = "distilbert/distilgpt2"
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    lora_dropout: float = 0.05
 
 
 options, args = HfArgumentParser([Options, SFTConfig]).parse_args_into_dataclasses()
@@ -25,7 +26,9 @@ trainer = SFTTrainer(
     model=options.model,
     args=args,
     train_dataset=load_dataset("json", data_files=options.data, split="train"),
-    peft_config=LoraConfig(task_type="CAUSAL_LM", r=8),
+    peft_config=LoraConfig(
+        task_type="CAUSAL_LM", lora_dropout=options.lora_dropout, target_modules="all-linear"
+    ),
 )
 trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
 trainer.save_model()

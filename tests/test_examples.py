@@ -168,11 +168,11 @@ def test_grpo(run, llama, monkeypatch):
 def test_sft_lora(run, llama, monkeypatch):
     trl = pytest.importorskip("trl")
     write_rows("rows.jsonl", text=texts(32))
-    ours = run("sft_lora", f"--data rows.jsonl {TRAINING} --output_dir ours")
+    ours = run("sft_lora", f"--data rows.jsonl {TRAINING} --lora_dropout 0 --output_dir ours")
     assert logged(ours.trainer, "useful_share")[-1] == 1
     assert Path("ours/adapter_model.safetensors").exists()
     monkeypatch.setattr("hf_samplers.trl.SFTTrainer", trl.SFTTrainer)
-    stock = run("sft_lora", f"--data rows.jsonl {TRAINING} --output_dir stock")
+    stock = run("sft_lora", f"--data rows.jsonl {TRAINING} --lora_dropout 0 --output_dir stock")
     assert_same_update(*(one.trainer.model.merge_and_unload() for one in (ours, stock)), llama)
 
 

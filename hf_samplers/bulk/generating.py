@@ -8,9 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..base.kinds import is_a
 from ..batch import tensor_in
 from ..lengths.columns import MASK
 from ..lengths.units import TOKENS
+
+
+def _is_decoder(module: Any) -> bool:
+    return (
+        is_a(module, "transformers.generation.utils", "GenerationMixin")
+        and not module.config.is_encoder_decoder
+    )
 
 
 def refusing_to_continue_padding(function: Callable[[Any], Any], batch: Mapping[str, Any]) -> Any:
@@ -22,7 +30,7 @@ def refusing_to_continue_padding(function: Callable[[Any], Any], batch: Mapping[
         return function(batch)
 
     def check(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        if torch.compiler.is_compiling() or not hasattr(module, "generation_config"):
+        if torch.compiler.is_compiling() or not _is_decoder(module):
             return
         given, own_mask = tensor_in(kwargs, TOKENS), tensor_in(kwargs, MASK)
         is_same = False

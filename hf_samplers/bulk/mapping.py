@@ -99,8 +99,6 @@ def map_batches(
     num_workers: int,
 ) -> Dataset:
     """`map_in_batches` with another way to form batches, and a cache that knows its function."""
-    if collate_fn is None:
-        function = partial(refusing_to_continue_padding, function)
     with job_ranks() as ranks:
 
         def prepare() -> tuple[MeasuredData | None, outputs.Declared | None, int]:
@@ -132,9 +130,15 @@ def map_batches(
                 default = partial(default_collator, may_be_raw=data.columns in ([], [LENGTH]))
                 source = source_kind(data, TolerantCollator(collate_fn or default, ranks.rank == 0))
                 batches = partial(source.batches, rank=ranks.rank, workers=num_workers)
-                target = own_device() if device is None else device
-                _complete(ranks, cache, state, batches, function, target, part_rows)
+                run = partial(_on_device, function, own_device() if device is None else device)
+                run = run if collate_fn else partial(refusing_to_continue_padding, run)
+                _complete(ranks, cache, state, batches, run, part_rows)
             return Dataset.from_file(str(cache.result))
+
+
+@torch.no_grad()
+def _on_device(function: Callable[[Any], Any], device: Any, inputs: Any) -> Any:
+    return function(send_to_device(inputs, device))
 
 
 def _settings(max_tokens: float, most: int | None, oversize: str, collate: Any) -> Settings:
@@ -155,7 +159,6 @@ def _complete(
     state: CacheState,
     batches: Callable[[Any], Iterable[CollatedRows]],
     function: Callable[[Any], Any],
-    device: Any,
     part_rows: int,
 ) -> None:
     """Run the rows that are still due, and turn all parts into the result."""
@@ -171,8 +174,7 @@ def _complete(
             for batch in batches(due) if len(due) else ():
                 if ranks.has_failed():
                     return
-                with torch.no_grad():
-                    returned = function(send_to_device(batch.inputs, device))
+                returned = function(batch.inputs)
                 record, known = outputs.record(returned, batch.rows, batch.masks, known)
                 outputs.per_token_outputs(known, state.per_token)  # a wrong name fails at once
                 writer.add(record, known)

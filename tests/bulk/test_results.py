@@ -157,7 +157,16 @@ def test_generation_with_left_padding_equals_one_row_at_a_time():
         return {"new": model.generate(**batch, **options)[:, -4:]}
 
     assert map_in_batches(data, complete, max_tokens=200, collate_fn=padder("left"))["new"] == alone
-    assert map_in_batches(data, complete, max_tokens=200)["new"] != alone
+
+
+def test_an_encoder_decoder_generates_from_the_default_collator():
+    model, data = models.t5().eval(), table(16).remove_columns("row")
+
+    def complete(batch):
+        return {"new": model.generate(**batch, max_new_tokens=3, min_new_tokens=3)}
+
+    alone = map_in_batches(data, complete, max_tokens=200, max_batch_size=1, per_token=[])
+    assert map_in_batches(data, complete, max_tokens=200, per_token=[])["new"] == alone["new"]
 
 
 def test_kinds_of_output():

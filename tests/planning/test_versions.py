@@ -116,7 +116,6 @@ def test_large_steps_keep_the_limits_and_nearly_the_share(options, columns, monk
     monkeypatch.setattr(large_steps, "_MANY_BATCHES", 16)
     large, large_share = run()
     assert [*map(sorted, steps_of(large, 32))] == [*map(sorted, steps_of(small, 32))]
-    assert (large == small) == ("cost" in options)  # only padded steps have a faster way
     assert large_share > 0.85 * small_share
     for batch in large:
         assert len(batch) <= options.get("max_batch_size", 1000)
@@ -150,3 +149,15 @@ def test_many_buckets_keep_the_promises(monkeypatch):
     for budget in (None, 10**6):
         whole = SortishBatchSampler(lengths, 7, max_tokens=budget, drop_last=True)
         assert [len(batch) for batch in whole] == [7] * (20_003 // 7)
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize(
+    "limits", [{}, {"max_batch_size": 7, "max_row_length": 700, "oversize": "alone"}]
+)
+def test_large_steps_of_real_tokens_are_split_as_small_ones_are(limits, columns, monkeypatch):
+    lengths = long_tail(430 * columns).reshape(-1, columns)
+    options = {"num_replicas": 8, "accumulation_steps": 4, "cost": "sum", **limits}
+    small = list(BalancedBatchSampler(lengths, 6, **options))
+    monkeypatch.setattr(large_steps, "_MANY_BATCHES", 16)
+    assert list(BalancedBatchSampler(lengths, 6, **options)) == small

@@ -45,7 +45,7 @@ def test_plain_training_arguments_work(options, strategy, tmp_path, caplog):
     assert sorted(m.rows_of(vars(trainer))) == list(range(50))
     _, summary, *rest = [one.message for one in caplog.records if one.name == "hf_samplers"]
     assert summary.startswith(f"{strategy}: 7 steps per epoch, 7.1 rows per step")
-    assert "skip_padding: The head runs on the labelled positions." in rest
+    assert "Saved: The head runs on the labelled positions." in rest[0]
     planned = float(re.search(r"Useful share ([\d.]+)% \(random batching:", summary)[1]) / 100
     assert planned - 1e-3 <= metrics["train_useful_share"] <= 1
     # The steps take no longer than the whole run.

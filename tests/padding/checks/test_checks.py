@@ -177,9 +177,14 @@ def test_neftune_keeps_its_scale(layout):
     assert table.neftune_noise_alpha == 5.0
 
 
-def test_noise_of_the_users_own_that_follows_the_width_runs_padded():
+def test_noise_of_the_users_own_that_follows_the_width_keeps_the_padded_width():
     model = llama_with(lambda states: states + torch.randn_like(states) / states.shape[1])
-    assert checked(model, c.batch(c.PROBE)).layout == "off"
+    stock, rows, losses = copy.deepcopy(model), c.batch(), []
+    assert skip_padding(model, rows).layout == "groups"
+    for own in (stock, model):
+        torch.manual_seed(0)
+        losses.append(own(**rows).loss.item())
+    assert losses[1] == pytest.approx(losses[0], rel=1e-6)
 
 
 class PerRow(tf.LlamaForCausalLM):

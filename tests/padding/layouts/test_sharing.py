@@ -96,7 +96,9 @@ def test_with_dropout_each_row_draws_its_own_and_the_log_says_what_that_costs():
     assert not torch.allclose(logits[0], logits[5], atol=1e-4)
     assert c.positions(model, rows) == rows["attention_mask"].sum()
     saving = 1 - c.distinct_tokens(rows) / rows["attention_mask"].sum()
-    assert f"would save {saving:.0%}" in skipper.reason and "lora_dropout=0" in skipper.reason
+    assert (
+        f"about {saving:.0%} of the work" in skipper.reason and "lora_dropout=0" in skipper.reason
+    )
 
 
 def test_nothing_is_shared_in_an_encoder_or_among_embeddings():
