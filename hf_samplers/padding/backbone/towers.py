@@ -53,8 +53,10 @@ class _Images:
         parts = (self.arguments[name].split(own.tolist()) for name, own in self.entries.items())
         images = list(zip(*parts, strict=True))
         sums = torch.stack([one[0].sum(dtype=torch.float32) for one in images]).tolist()
-        firsts = np.array([sums.index(value) if value in sums else 0 for value in sums])
-        is_equal = [all(map(torch.equal, images[n], images[m])) for n, m in enumerate(firsts)]
+        firsts = np.array(list(map(sums.index, sums)))
+        is_equal = [
+            n == m or all(map(torch.equal, images[n], images[m])) for n, m in enumerate(firsts)
+        ]
         return np.where(is_equal, firsts, np.arange(len(images)))
 
     def select(self, chosen: np.ndarray) -> dict[str, Any]:

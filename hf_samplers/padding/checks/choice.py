@@ -18,7 +18,7 @@ from ..layouts.hybrid import Hybrid
 from ..layouts.packing import FLAT, ROWS, WAYS, Backbone, Forward, Layout, Packing, tokens_of
 from ..reasons import Reason, Unsupported
 from ..run.skip_state import SkipState
-from .comparison import BackboneCheck, telling_rows
+from .comparison import BackboneCheck, telling_rows, with_headroom
 
 _ABOUT_THE_MODEL = (Reason.DEPENDS_ON_BATCH, Reason.KEEPS_STATE)
 
@@ -158,12 +158,7 @@ class LayoutChooser:
         state, call, history = self._state, request.call, self._state.history
         is_cut = isinstance(layout, Rows) and layout.is_cut
         kind = f"{self._key(packing, request.gaps)}; {request.kind}{' cut' * is_cut}"
-        widest = history.highest(f"{self._name}: widest")
-        covers = {
-            f"{kind}; period": [state.period],
-            f"{kind}; widths": [call.width, call.source_width, widest],
-            f"{kind}; tokens": [0 if packing.way == ROWS else layout.token_map.tokens],
-        }
+        covers = self._covers(kind, packing, call, layout)
         if self._sharding.ranks.any(bool(state.unpaid) and call.mask.tobytes() in state.unpaid):
             raise Unsupported(Reason.NOT_WORTH_IT)
         due = [history.is_due(key, *numbers) for key, numbers in covers.items()]
@@ -171,6 +166,11 @@ class LayoutChooser:
         is_first, is_regular, is_wider, is_larger = self._sharding.ranks.maximum(is_new, *due)
         if not (is_regular or is_wider or is_larger):
             return True
+        real = call, layout
+        may_grow = self._backbone.takes_any_width and self._module.training and packing.way != ROWS
+        if (is_wider or is_larger) and may_grow and call.ready_masks is None and not call.per_row:
+            call = with_headroom(call)
+            layout = self._lay_out(packing, call)
         rows = telling_rows(call, layout)
         pair = call.needed[rows].sum() - tokens_of(call, packing, rows)[0].tokens
         hides_sharing = packing.shares_prefixes and (is_cut or 2 * pair * call.rows < layout.shared)
@@ -184,7 +184,7 @@ class LayoutChooser:
         # Attention declares that it is causal, and other mixers must show it.
         is_causal = packing.shares_prefixes if packing.way == ROWS else packing.way != FLAT
         check = BackboneCheck(self._module, uncompiled(request.forward), self._sharding, is_causal)
-        self._pay(check.cost(call, whole, is_first, is_regular), call, layout, bool(is_regular))
+        self._pay(check.cost(call, whole, is_first, is_regular), *real, bool(is_regular))
         try:
             tolerance = check.run(call, rows, lay_out, whole, is_first, is_regular)
         except Unsupported as error:
@@ -194,9 +194,18 @@ class LayoutChooser:
             self._refuse(request, packing, error)
             return False
         state.tolerance = max(state.tolerance, tolerance)
-        for key, numbers in covers.items():
+        for key, numbers in self._covers(kind, packing, call, whole or real[1]).items():
             history.record(key, *numbers)
         return True
+
+    def _covers(self, kind: str, packing: Packing, call: Call, layout: Layout) -> dict[str, list]:
+        """What a check of this call vouches for, by the history's keys."""
+        widest = max(call.width, self._state.history.highest(f"{self._name}: widest"))
+        return {
+            f"{kind}; period": [self._state.period],
+            f"{kind}; widths": [call.width, call.source_width, widest],
+            f"{kind}; tokens": [0 if packing.way == ROWS else layout.token_map.tokens],
+        }
 
     def _pay(self, tokens: int, call: Call, layout: Layout, is_regular: bool) -> None:
         """The batches ahead may pay for a regular check or a joint pass's, and for no other."""

@@ -195,6 +195,32 @@ def _is_zero(weight: Tensor) -> bool:
     return weight.requires_grad and weight.ndim > 1 and is_whole(weight) and not weight.any()
 
 
+def with_headroom(call: Call) -> Call:
+    """The call and one more row, a quarter wider, so that few later batches outgrow the check.
+
+    That row repeats the longest one. It shares nothing, and comes last in the packed sequence.
+    """
+    row = call.mask.sum(axis=1).argmax()
+    real = np.flatnonzero(call.mask[row])
+    laps, places = np.divmod(np.arange(call.width + call.width // 4), len(real))
+    columns, offsets = (upload(one, call.device) for one in (real[places], laps * len(real)))
+    extra = {name: values[row, columns] for name, values in call.per_token.items()}
+    if (positions := extra.get("position_ids")) is not None:
+        extra["position_ids"] = positions + offsets.view(-1, *[1] * (positions.ndim - 1))
+
+    def grown(values: np.ndarray, fill: int) -> np.ndarray:
+        more = np.full((1, len(laps), *values.shape[2:]), fill, values.dtype)
+        return pad_and_join([torch.tensor(values), torch.tensor(more)], 0).numpy()
+
+    return replace(
+        call,
+        mask=grown(call.mask, True),
+        scored=grown(call.scored, False),
+        per_token={k: pad_and_join([v, extra[k][None]], 0) for k, v in call.per_token.items()},
+        on_host={name: grown(values, 2**31 - 1) for name, values in call.on_host.items()},
+    )
+
+
 def telling_rows(call: Call, whole: Layout) -> np.ndarray:
     """The longest row, and the one that the layout changes most."""
     lengths = call.mask.sum(axis=1)

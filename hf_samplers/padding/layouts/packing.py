@@ -59,6 +59,10 @@ class Backbone:
         # These choose their frequencies by the width of the call.
         kinds = str([vars(one).get("rope_type") for one in module.modules()])
         self.heeds_width = "dynamic" in kinds or "longrope" in kinds
+        # A table of positions has an end, which a check must not go beyond.
+        tables = (name for name, one in module.named_modules() if isinstance(one, nn.Embedding))
+        is_rotary = any("rope_type" in vars(one) for one in module.modules())
+        self.takes_any_width = is_rotary and not self.heeds_width and "pos" not in str(list(tables))
         # NEFTune may be put on an embedding later, and under PEFT on a wrapper around one.
         self._noisy = [
             one for one in module.modules() if isinstance(one, nn.Embedding) or _NOISE in vars(one)
