@@ -108,6 +108,19 @@ def hooks_on(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module | None, A
     return ((module, hook) for module, hooks in _registries(modules) for hook in hooks.values())
 
 
+@contextmanager
+def peft_hooks_removed(model: nn.Module) -> Iterator[None]:
+    """PEFT hooks its layers for one call, and leaves those hooks there if the call raises."""
+    known = {key for _, hooks in _registries(model.modules()) for key in hooks}
+    try:
+        yield
+    except BaseException:
+        for _, hooks in _registries(model.modules()):
+            for key in [key for key in hooks.keys() - known if library_of(hooks[key]) == "peft"]:
+                del hooks[key]
+        raise
+
+
 def has_own_hook(modules: Iterable[nn.Module]) -> bool:
     return any(is_own(hook) for _, hook in hooks_on(modules))
 

@@ -21,6 +21,10 @@ _CHUNK_TOKENS = 2**22
 class PrefixSource(BatchSource):
     def _planned(self, due: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
         """The costliest batch goes first, so that a budget beyond the memory fails at once."""
+        if np.ndim(self.data.dataset[int(due[0])][TOKENS]) != 1:
+            raise ValueError(
+                "A row's input_ids must be a flat list. Tokenise without return_tensors."
+            )
         table, settings = self.data.table, self.data.table.settings
         lengths = table.lengths[due, 0].astype(np.int64)
         order, common = in_prefix_order(_tokens(self.data.dataset, due, lengths), lengths)

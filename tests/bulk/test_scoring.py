@@ -6,6 +6,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers as tf
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from ..helpers import cases as c
 from ..helpers import models as m
 from ..helpers import recent
 from ..helpers.ranks import on_ranks
+from ..helpers.recipes import with_lora
 
 SHOTS = m.tokens([90, 70], seed=1)
 ROWS = [
@@ -85,10 +87,57 @@ def test_the_scores_of_each_row_alone_within_the_budget(build, share):
     assert_right(result, model, DATA)
 
 
-def test_an_encoder_decoder_and_a_list_of_rows():
-    model = m.t5()
+def m2m_100():
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 200}
+    return tf.M2M100ForConditionalGeneration(tf.M2M100Config(init_std=0.3, **sizes))
+
+
+@pytest.mark.parametrize("build", [m.t5, m2m_100])
+def test_an_encoder_decoder_and_a_list_of_rows(build):
+    model = build()
     rows = [{"input_ids": row["input_ids"], "labels": row["labels"][-2:]} for row in ROWS[:9]]
     assert_right(score_labels(model, rows, max_tokens=300), model, rows)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bart"])
+def test_rows_that_are_stored_with_padding(kind):
+    def padded(row, left):
+        def fill(values, pad):
+            return [pad] * left + values + [pad] * (7 - left)
+
+        ids, labels = row["input_ids"], row["labels"]
+        labels = fill(labels, -100) if kind == "gpt2" else labels
+        return {
+            "input_ids": fill(ids, 1),
+            "attention_mask": fill([1] * len(ids), 0),
+            "labels": labels,
+        }
+
+    model, rows = c.build(kind, "CausalLM" if kind == "gpt2" else "Seq2SeqLM"), ROWS[-8:]
+    stored = [padded(row, left) for left, row in enumerate(rows)]
+    assert_right(score_labels(model, stored, max_tokens=300), model, rows)
+
+
+def test_token_types_count():
+    model, ids = c.build("gpt2").eval(), torch.tensor([SHOTS[0][:9]])
+    rows = [{"input_ids": ids[0], "labels": ids[0], "token_type_ids": ids[0] * n} for n in (0, 1)]
+    expected = [-8 * model(ids, labels=ids, token_type_ids=ids * n).loss.item() for n in (0, 1)]
+    assert list(score_labels(model, rows, max_tokens=99)["logprob"]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("max_tokens", [200, 5000])
+def test_an_adapter_that_a_later_token_turns_on(max_tokens):
+    options = {"init_lora_weights": False, "alora_invocation_tokens": [SHOTS[0][4]]}
+    model = peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    start = SHOTS[0][:20]
+    rows = [start + end for end in ([3, 4], [start[4], 3], [3, start[4]])] * 4
+    rows = [{"input_ids": ids, "labels": ids} for ids in rows]
+    assert_right(score_labels(model, rows, max_tokens=max_tokens), model, rows)
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_no_rows_give_the_columns():
+    assert score_labels(llama(), [], max_tokens=9).column_names == ["logprob", "tokens", "greedy"]
 
 
 def test_greedy_is_true_for_the_models_own_continuation():
@@ -114,6 +163,14 @@ def test_a_cache_is_kept_for_its_model_alone(tmp_path):
         score_labels(c.build(), DATA, **options)
 
 
+@pytest.mark.parametrize("build", [with_virtual_tokens, with_lora])
+def test_a_cache_knows_whether_the_adapter_was_on(build, tmp_path):
+    model, options = build(), {"max_tokens": 400, "cache_dir": tmp_path}
+    score_labels(model, ROWS[:2], **options)
+    with model.disable_adapter(), pytest.raises(ValueError, match="another model"):
+        score_labels(model, ROWS[:2], **options)
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
@@ -121,6 +178,8 @@ def test_a_cache_is_kept_for_its_model_alone(tmp_path):
         ([{"input_ids": [3, 4], "labels": [4]}], "2 input_ids and 1 labels"),
         ([{"input_ids": [3] * 99, "labels": [3] * 99}], "Raise max_tokens"),
         ([{"text": "a"}], "Tokenise"),
+        ([{"input_ids": torch.ones(1, 4), "labels": torch.ones(1, 4)}], "flat list"),
+        ([{"input_ids": [3, 4], "labels": [3, 4], "position_ids": [0, 0]}], "read..'position_ids"),
     ],
 )
 def test_bad_rows(rows, message):

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..overrides import overriding
 from ..rng import fork_rng
-from ..trusted import own_hooks_muted
+from ..trusted import own_hooks_muted, peft_hooks_removed
 from .snapshot import Snapshot, is_linear, is_whole
 
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, torch.dropout)
@@ -43,6 +43,7 @@ def dry_run(
         warnings.simplefilter("ignore")
         stack.enter_context(fork_rng(device=device))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(peft_hooks_removed(model))
         stack.enter_context(own_hooks_muted(snapshot.modules) if mutes else ExitStack())
         if snapshot.has_users_code:  # a library's writes to no weight, and watching is slow
             stack.enter_context(_CopyOnWrite(snapshot))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count, takewhile
 from math import inf
@@ -110,7 +111,8 @@ class JointRunner(BackboneRunner):
             if size < 2:
                 return None
             whole = merged(call, inputs[:size], outer.shifts, state.host)
-            make = self._pass(self.request(request.forward, whole), shares, select)
+            joint = replace(self.request(request.forward, whole), room=room)
+            make = self._pass(joint, shares, select)
             if not ahead.ranks.any(make is None):
                 one = make(placed(dict(list(calls.items())[:size])), modes)  # type: ignore[misc]
                 ahead.passes.setdefault(self, []).append(one)

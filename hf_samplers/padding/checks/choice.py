@@ -18,9 +18,10 @@ from ..layouts.hybrid import Hybrid
 from ..layouts.packing import FLAT, ROWS, WAYS, Backbone, Forward, Layout, Packing, tokens_of
 from ..reasons import Reason, Unsupported
 from ..run.skip_state import SkipState
-from .comparison import BackboneCheck, telling_rows, with_headroom
+from .comparison import BackboneCheck, telling_rows, with_wider_row
 
 _ABOUT_THE_MODEL = (Reason.DEPENDS_ON_BATCH, Reason.KEEPS_STATE)
+_HEADROOM = 1.25  # a check's width where there is room, so that few later batches outgrow it
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Request:
     kind: str
     ways: Sequence[str] = WAYS
     keeps_order: bool = False  # whether the backbone must see all rows and columns as they are
+    room: float = 0  # the tokens that a pass for several batches may have
 
 
 class LayoutChooser:
@@ -167,9 +169,10 @@ class LayoutChooser:
         if not (is_regular or is_wider or is_larger):
             return True
         real = call, layout
-        may_grow = self._backbone.takes_any_width and self._module.training and packing.way != ROWS
-        if (is_wider or is_larger) and may_grow and call.ready_masks is None and not call.per_row:
-            call = with_headroom(call)
+        has_room = sum(layout.passes) + _HEADROOM * call.width <= request.room
+        may_grow = self._backbone.takes_any_width and packing.way != ROWS and not call.per_row
+        if (is_wider or is_larger) and has_room and may_grow and call.ready_masks is None:
+            call = with_wider_row(call, int(_HEADROOM * call.width))
             layout = self._lay_out(packing, call)
         rows = telling_rows(call, layout)
         pair = call.needed[rows].sum() - tokens_of(call, packing, rows)[0].tokens

@@ -195,14 +195,11 @@ def _is_zero(weight: Tensor) -> bool:
     return weight.requires_grad and weight.ndim > 1 and is_whole(weight) and not weight.any()
 
 
-def with_headroom(call: Call) -> Call:
-    """The call and one more row, a quarter wider, so that few later batches outgrow the check.
-
-    That row repeats the longest one. It shares nothing, and comes last in the packed sequence.
-    """
+def with_wider_row(call: Call, width: int) -> Call:
+    """The call and one more row, which repeats the longest, shares nothing and is packed last."""
     row = call.mask.sum(axis=1).argmax()
     real = np.flatnonzero(call.mask[row])
-    laps, places = np.divmod(np.arange(call.width + call.width // 4), len(real))
+    laps, places = np.divmod(np.arange(width), len(real))
     columns, offsets = (upload(one, call.device) for one in (real[places], laps * len(real)))
     extra = {name: values[row, columns] for name, values in call.per_token.items()}
     if (positions := extra.get("position_ids")) is not None:

@@ -306,16 +306,3 @@ def test_bad_arguments():
         skip_padding(model, [c.batch()])
     with pytest.raises(ValueError, match="group_cost"):
         skip_padding(model, c.batch(), group_cost=-1)
-
-
-def test_batches_that_grow_a_little_need_no_new_check():
-    model = c.build()
-    skip_padding(model, c.batch([80, 9, 3]))
-    for _ in range(4):  # the next three calls are in one period
-        model(**c.batch([80, 9, 3]))
-    seen = c.count_positions(c.first_linear(model), in_any_pass=True)
-    for longest in (85, 100):
-        model(**c.batch([longest, 9, 3]))
-    assert seen == [97, 112]
-    model(**c.batch([101, 9, 3]))
-    assert len(seen) > 3

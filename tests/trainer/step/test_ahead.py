@@ -49,6 +49,18 @@ def test_no_pass_is_larger_than_its_room():
     assert len(passes(build(max_tokens_per_pass=0))) == 32
 
 
+@pytest.mark.parametrize(("room", "checked_steps"), [(2000, 0), (410, 1)])
+def test_a_check_uses_spare_room_so_that_growing_rows_need_no_new_one(room, checked_steps):
+    rows = [{"input_ids": ids, "labels": ids} for ids in m.tokens(range(80, 108))]
+    options = ONE_ROW | {"gradient_accumulation_steps": 4, "max_steps": 6, "skip_padding": "flat"}
+    options |= {"train_sampling_strategy": "sequential", "max_tokens_per_pass": room}
+    trainer = p.build(SortishTrainer, LLAMA, rows, **options)
+    seen = m.count_positions(m.first_linear(trainer.model), in_any_pass=True)
+    trainer.train()
+    steps = np.flatnonzero(np.isin(seen, [16 * step + 326 for step in range(6)]))
+    assert max(seen) <= room and (np.diff(steps)[-2:] > 1).sum() == checked_steps
+
+
 def test_rows_with_one_prefix_meet_wherever_they_fell():
     options = {"train_sampling_strategy": "sequential", "max_tokens_per_pass": 200, **ONE_ROW}
     assert len(passes(p.build(SortishTrainer, LLAMA, prompted(2), **options))) == 2 * 4
