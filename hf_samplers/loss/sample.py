@@ -28,11 +28,16 @@ class Sample:
 
     @classmethod
     def of_batches(cls, batches: Sequence[Any], sizes: Sequence[int]) -> "Sample | None":
-        """From collated batches of `sizes` rows. None unless each tensor has an entry per row."""
+        """From collated batches of `sizes` rows. One that can't be cut stands for a row.
+
+        That is a batch with the patches of all its images in one list, for example.
+        """
+        if not all(isinstance(batch, Mapping) for batch in batches):
+            return None
+        if list(map(output_rows, batches)) != list(sizes):
+            return cls(list(map(dict, batches[:SAMPLE_ROWS])), _joined, 1)
         rows = []
         for batch, size in zip(batches, sizes, strict=True):
-            if not isinstance(batch, Mapping) or output_rows(batch) != size:
-                return None
             rows += [select_rows(batch, [row]) for row in range(min(size, SAMPLE_ROWS))]
         return cls(rows[:SAMPLE_ROWS], _joined, max(sizes))
 
@@ -71,7 +76,7 @@ class Sample:
 def _joined(rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Padded on the right."""
     batch = {}
-    for name in rows[0]:
-        parts = [row[name] for row in rows]
+    for name in dict.fromkeys(name for row in rows for name in row):
+        parts = [row[name] for row in rows if name in row]
         batch[name] = pad_and_join(parts, IGNORED if "labels" in name else 0)
     return batch

@@ -15,7 +15,7 @@ from ..planning.settings import MAX_LENGTH
 from . import spreadsheets
 from .files import FileRows
 from .measuring import first_row
-from .row_forms import CHATS, COMPLETION, PREFERENCE, chat_columns, dialogue_columns
+from .row_forms import CHATS, COMPLETION, PREFERENCE, chat_columns, dialogue_columns, texts_in
 
 _ID_TYPES = (pa.int32(), pa.int64())
 
@@ -61,6 +61,7 @@ def length_table(
         return whole.remove_columns([] if dialogue_columns(first) else numbers), None
     else:
         names = _choose(table, texts)
+    texts += [name for name in names if table[name].type.num_fields and texts_in(first.get(name))]
     if chats & set(names) or (tokenise and set(texts) & set(names)):
         return whole, names
     data = _parsed_lengths(rows, names, decimal)

@@ -90,16 +90,24 @@ def _distinct(sequences: list[Any]) -> int:
     return sum(map(len, sequences)) - sum(int(np.logical_and.accumulate(a).sum()) for a in agreeing)
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """A rank's real tokens in a step, divided by those that it computes."""
+
+    by_default: float = 1
+    in_one_pass: float = 1
+    room: int = 0  # that one pass needs
+
+
 def shared_prefixes(
     batches: Batches, settings: Settings, read_tokens: ReadTokens, max_length: Any
-) -> tuple[float, float]:
-    """The share of the tokens that a rank saves in a step: by default, and in one pass."""
+) -> Sharing:
     steps: dict[tuple[int, int], list[list[Any]]] = {}
     for batch in np.flatnonzero((batches.starts < _PREFIX_ROWS) & (batches.sizes > 0)).tolist():
         sequences = [one[:max_length] for one in read_tokens(batches.batch(batch).tolist())]
         place = batch // settings.batches_per_step, batch % (settings.num_replicas or 1)
         steps.setdefault(place, []).append(sorted(sequences))
-    room = total = computed = least = 0
+    room = total = computed = least = enough = 0
     for step in steps.values():
         room = max(room, *(len(batch) * max(map(len, batch)) for batch in step))
         passes: list[list[Any]] = [[]]
@@ -109,8 +117,8 @@ def shared_prefixes(
             passes[-1] += rows
         whole = [sequence for batch in step for sequence in batch]
         total, least = total + sum(map(len, whole)), least + _distinct(whole)
-        computed += sum(map(_distinct, passes))
-    return (1 - computed / total, 1 - least / total) if total else (0.0, 0.0)
+        computed, enough = computed + sum(map(_distinct, passes)), max(enough, _distinct(whole))
+    return Sharing(total / computed, total / least, enough) if total else Sharing()
 
 
 def with_budget(settings: Settings, budget: float) -> Settings:

@@ -16,7 +16,7 @@ from ..lengths.columns import DEFAULT_COLUMNS, MASK, ColumnChoice
 from ..lengths.pairs import ANSWERS, PAIRS, PROMPT, as_pairs, pair_columns
 from ..lengths.reader import LengthReader
 from ..lengths.sources import real_lengths, row_count
-from .row_forms import Row, as_trl_has_it, dialogue_columns, is_chat, text_columns
+from .row_forms import Row, as_trl_has_it, dialogue_columns, is_chat, text_columns, texts_in
 from .tokens import RowTokenizer
 
 _MASK_ROWS = 16  # looked at, before a second pass over rows that are slow to fetch
@@ -141,7 +141,9 @@ def _text_columns(data: Any, first: Row, asked: Any, tokenise: bool) -> list[str
     if asked is not None:
         names = [asked] if isinstance(asked, str) else list(asked)
         first = as_trl_has_it(first)
-        texts = [name for name, cell in first.items() if tokenise and isinstance(cell, str | None)]
+        texts = [
+            name for name, cell in first.items() if tokenise and (cell is None or texts_in(cell))
+        ]
         is_text = any(name in texts or is_chat(name, first.get(name, "")) for name in names)
         return ColumnChoice(names)(list(first)) if is_text else []
     if ({"input_ids", *ANSWERS} if tokenise else {*DEFAULT_COLUMNS}) & set(first):

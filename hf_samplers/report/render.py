@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .compare import Outcome
+from .compare import Outcome, Sharing
 
 Figures = dict[str, dict[str, float]]  # by strategy and metric
 
+_NOTICEABLE = 1.05  # a gain
 _CELLS = "{useful_share:.1%} {speed_up:.2f}× {steps:,} {drift:.0%} {repeat:.0%} {peak:.2f}"
 _LEGEND = """random: the stock Trainer. default: the plain swap. token_budget: the budget.
 useful share: real tokens ÷ what all ranks pay for, padding and waiting included.
@@ -42,6 +43,7 @@ class Report:
     notes: list[str]
     arguments: dict[str, Any]  # for SortishTrainingArguments
     _outcomes: dict[str, Outcome]
+    _sharing: Sharing
 
     def to_dict(self) -> Figures:
         """For each strategy: `useful_share`, `drift`, `repeat`, `peak` and `steps`.
@@ -73,7 +75,7 @@ class Report:
         figures, stock = self.to_dict(), self._outcomes["random"].settings
         arguments = "".join(f"    {name}={value!r},\n" for name, value in self.arguments.items())
         return [
-            _plain_swap(figures, stock.num_replicas),
+            _plain_swap(figures, stock.num_replicas, self._sharing),
             _budget(figures, self.budget),
             f"{len(self.lengths):,} rows",
             _distribution(self.lengths, self.columns),
@@ -110,11 +112,19 @@ def _strategies(figures: Figures) -> Table:
     return table
 
 
-def _plain_swap(figures: Figures, ranks: int) -> str:
+def _plain_swap(figures: Figures, ranks: int, sharing: Sharing) -> str:
     before, after = (figures[name]["useful_share"] for name in ("random", "default"))
     balance = " Ranks finish each step together." if ranks > 1 else ""
+    gain, more = after / before, ""
+    if sharing.by_default > _NOTICEABLE:
+        more = f", and {gain * sharing.by_default:.1f}× in a causal model, which shares prefixes"
+    if sharing.in_one_pass > _NOTICEABLE * sharing.by_default:
+        more += (
+            f". With max_tokens_per_pass={sharing.room}, if that fits in memory, a causal model "
+            f"is {gain * sharing.in_one_pass:.1f}× as fast"
+        )
     return (
-        f"The plain swap: about {after / before:.1f}× as fast. Real tokens are {before:.0%} of "
+        f"The plain swap: about {gain:.1f}× as fast{more}. Real tokens are {before:.0%} of "
         f"what the stock Trainer pays for, and {after:.0%} with SortishTrainer in its place. It "
         f"keeps the steps and the weights, and computes no padding.{balance} This is an estimate, "
         "which holds if the trainer's checks find that your model can run without its padding."

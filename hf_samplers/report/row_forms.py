@@ -101,30 +101,35 @@ def text_columns(rows: Sequence[Row]) -> list[str]:
     texts, plain = {}, []
     for name in rows[0]:
         cells = [row.get(name) for row in rows]
-        own = [one.strip() for one in tree_leaves(cells) if isinstance(one, str)]
-        if own and not _is_about_the_row(name, own):
+        own = [one.strip() for one in texts_in(cells)]
+        if own and not _is_about_the_row(name, own, rows[0]):
             texts[name] = own
             plain += [name] if all(isinstance(one, str | None) for one in cells) else []
-    names = names or (["text"] if "text" in plain else plain)
+    has_form = bool(names) or "text" in plain
+    names = names or (["text"] if has_form else plain)
     counted = json.dumps([[row.get(name) for name in names] for row in rows], default=str)
     for name in (one for one in texts if one not in (*names, *TEMPLATE_COLUMNS)):
         # Many data sets repeat a part of the row in a column of its own.
-        if not names or any(json.dumps(one)[1:-1] not in counted for one in _prose(texts[name])):
+        if not has_form or any(json.dumps(one)[1:-1] not in counted for one in _prose(texts[name])):
             raise ValueError(
                 f"The column {name!r} holds text that has no known place in a row of {names}. "
-                "Name the columns to count with --columns (columns= in Python). Nested text must "
-                "first become plain columns or a chat."
+                "Name the columns to count with --columns (columns= in Python)."
             )
     return names
+
+
+def texts_in(cell: Any) -> list[str]:
+    return [one for one in tree_leaves(cell) if isinstance(one, str)]
 
 
 def _prose(texts: list[str]) -> set[str]:
     return {one for one in texts if len(one.split()) > _LABEL_WORDS}
 
 
-def _is_about_the_row(name: str, texts: list[str]) -> bool:
+def _is_about_the_row(name: str, texts: list[str], row: Row) -> bool:
     """A `source` may also be the text to translate, which then differs from row to row."""
-    is_text = 2 * len(_prose(texts)) > len(texts)
+    has_target = "source" in name and name.replace("source", "target") in row
+    is_text = has_target or 2 * len(_prose(texts)) > len(texts)
     return "meta" in name.lower() or (bool(_ABOUT_A_ROW.fullmatch(name)) and not is_text)
 
 

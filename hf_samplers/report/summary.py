@@ -16,6 +16,7 @@ from ..planning.settings import Settings
 from ..planning.table import CostTable
 from .compare import (
     Outcome,
+    Sharing,
     at_random,
     budget_for_steps,
     plain_swap,
@@ -81,7 +82,15 @@ def make_report(
         accumulation_steps=accumulation_steps,
     )
     random = at_random(lengths, by_rows, measured.stored if measured.is_padded else None)
-    notes = _notes_on_data(measured, random, max_length)
+    notes, sharing = _notes_on_data(measured, random), Sharing()
+    if measured.read_tokens:
+        longest = int(max_length) if max_length else None
+        sharing = shared_prefixes(random.plan, random.settings, measured.read_tokens, longest)
+        notes.append(
+            f"Shared prefixes: in the stock Trainer's steps, {1 - 1 / sharing.by_default:.0%} of "
+            "the real tokens repeat the start of another sequence in their pass. The table "
+            "leaves that saving out."
+        )
     if max_tokens is None:
         max_tokens = budget_for_steps(lengths, by_rows, random.usage.steps)
         notes += [
@@ -104,7 +113,8 @@ def make_report(
     arguments = advice.as_arguments(suggested)
     if len(names) > 1 or set(names) - {PAIRS, *DEFAULT_COLUMNS}:
         arguments["length_columns"] = names
-    return Report(lengths, names, by_budget.budget, notes + advice_notes, arguments, outcomes)
+    notes += advice_notes
+    return Report(lengths, names, by_budget.budget, notes, arguments, outcomes, sharing)
 
 
 def _load_tokenizer(name: str | PathLike[str]) -> Any:
@@ -124,22 +134,12 @@ def _default_batch_size(lengths: np.ndarray, max_tokens: float | None) -> int:
     )
 
 
-def _notes_on_data(measured: Measurement, random: Outcome, max_length: float | None) -> list[str]:
+def _notes_on_data(measured: Measurement, random: Outcome) -> list[str]:
     notes = list(measured.notes)
     if measured.columns == [PAIRS]:
         notes.append(
             "A row is a preference pair. As in training, its length is twice the prompt and the "
             "longer answer, since both answers are padded together."
-        )
-    if measured.read_tokens:
-        longest = max_length and int(max_length)
-        share, most = shared_prefixes(random.plan, random.settings, measured.read_tokens, longest)
-        more = f" With room for a step in max_tokens_per_pass it is {1 / (1 - most):.2f}×."
-        notes.append(
-            f"Shared prefixes: in the stock Trainer's steps, {share:.0%} of the real tokens repeat "
-            "the start of another sequence in their pass. The plain swap computes those once if "
-            f"the model is causal, which is {1 / (1 - share):.2f}× less work on top of the figures "
-            f"above.{more if most > share else ''}"
         )
     if measured.is_padded:
         notes.append(

@@ -17,6 +17,7 @@ from .row_forms import (
     as_trl_has_it,
     is_chat,
     parsed,
+    texts_in,
 )
 
 Turn = dict[str, Any]
@@ -94,9 +95,11 @@ class RowTokenizer:
         return f"These parts of the chats are not counted: {found}."
 
     def _plain_texts(self, row: Row) -> list[str]:
-        if nested := [name for name in self.names if isinstance(row[name], list | Mapping)]:
+        if nested := [name for name in self._answers if isinstance(row[name], list | Mapping)]:
             raise ValueError(f"{nested[0]!r} holds nested values, and no text or chat")
-        prompt = "\n".join(str(row[name]) for name in self._prompt if row[name] not in (None, ""))
+        cells = (row[name] for name in self._prompt if row[name] not in (None, ""))
+        parts = (texts_in(one) if isinstance(one, list | Mapping) else [str(one)] for one in cells)
+        prompt = "\n".join(text for part in parts for text in part)
         end = self._tokenizer.eos_token or ""
         texts = [f"{prompt}{row[name] or ''}".removesuffix(end) + end for name in self._answers]
         return texts or [prompt]

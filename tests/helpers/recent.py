@@ -62,9 +62,7 @@ def with_images(kind, pictures, lengths=(3, 20, 9, 5)):
     """Rows of one opening, the 16 tokens of one of the `pictures`, and then their own text."""
     generator = torch.Generator().manual_seed(0)
     start = torch.tensor([*range(5, 24), START, *[IMAGE] * 16, END])
-    rows = [
-        torch.cat([start, 10 * n + 3 + torch.arange(size) % 9]) for n, size in enumerate(lengths)
-    ]
+    rows = [torch.cat([start, 2 * size + 3 + torch.arange(size) % 9]) for size in lengths]
     ids = torch.nn.utils.rnn.pad_sequence(rows, True, PAD)
     is_text = (torch.arange(ids.shape[1]) >= len(start)) & (ids != PAD)
     batch = {

@@ -226,6 +226,21 @@ def test_shared_prefixes_are_counted_within_each_batch(tokenizer):
     assert prefix_share(ids, batch_size=1) == 30
 
 
+def test_the_first_line_counts_shared_prefixes_and_names_the_room():
+    rows = [{"input_ids": [3] * 9 + [number]} for number in range(10, 42)]
+    first = str(make_report(rows, batch_size=2, accumulation_steps=4)).splitlines()[0]
+    assert f"about 1.0× as fast, and {80 / 17:.1f}× in a causal model" in first
+    first = str(make_report(rows, batch_size=1, accumulation_steps=8)).splitlines()[0]
+    assert "max_tokens_per_pass=17," in first and f"is {80 / 17:.1f}× as fast" in first
+
+
+def test_a_named_column_may_hold_nested_text(tokenizer, tmp_path, capsys):
+    rows = [{"id": n, "translation": {"en": "w3 w3", "fr": "w4 " * n}} for n in WORDS]
+    options = "--tokenizer", tokenizer.name_or_path, "--columns", "translation"
+    printed = run(capsys, tmp_path / "a.jsonl", rows, *options)
+    assert printed == make_report([n + 3 for n in WORDS]).to_dict()
+
+
 def test_a_csv_file_holds_turns_as_json(tokenizer, tmp_path, capsys):
     with open(tmp_path / "a.csv", "w", newline="") as file:
         csv.writer(file).writerows(
@@ -319,6 +334,7 @@ LONG = "w3 w3 w3 w3 "
     [
         (lambda n: {"id": "w3", "source": "w3 w3", "question": "w3", "answer": "w4 " * n}, 2),
         (lambda n: {"source": f"{LONG * 2}{n}", "target": "w4 " * n}, 10),
+        (lambda n: {"source": "w3", "target": "w4 " * n}, 2),
         (lambda n: {"system": LONG, "messages": turns(n)}, 7),  # the template drops it, and says so
         (lambda n: {"messages": [turns(n)[0], in_parts(type="text", value="w4 " * n)]}, 7),
         (lambda n: {"messages": [turns(n)[0], in_parts(type="output_text", text="w4 " * n)]}, 7),
@@ -364,6 +380,7 @@ def test_other_forms_of_pairs(row, tokenizer, tmp_path, capsys):
         ({"id": "a", "instruction": "w3", "instances": [{"output": LONG}]}, "instances"),
         ({"messages": turns(2), "reasoning": LONG}, "reasoning"),
         ({"text": "w3", "summary": LONG}, "summary"),
+        ({"context": "w3", "answers": {"text": ["w3"], "start": [0]}}, "answers"),
         ({"translation": {"en": "w3", "fr": "w4"}}, "translation"),
         ({"messages": [in_parts(type="thought", words=LONG)]}, "thought"),
     ],

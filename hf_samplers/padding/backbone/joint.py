@@ -84,7 +84,8 @@ class JointRunner(BackboneRunner):
         if ahead.is_on and not tokens:
             detail = "dynamic RoPE" if self._backbone.heeds_width else "it has more than tokens"
             error = Unsupported(Reason.ONE_BATCH_AT_A_TIME, detail)
-            state.notes.miss(EACH_ALONE, EACH_ALONE, error)
+            what = EACH_ALONE if self._backbone.heeds_width else "Some batches have their own pass."
+            state.notes.miss(EACH_ALONE, what, error)
         found = ahead.find(self, modes, call, tokens) if tokens else None
         if not ahead.ranks.any(found is None):
             return found

@@ -77,7 +77,7 @@ class StepFeed(TrainerCallback):
             rule = self._rules.find_for_training(self._sample, not settings.stock_steps)
             if rule is None and self.step is None:
                 return
-            rule = rule or LossRule("rows", reason="its batches can't be cut into rows")
+            rule = rule or LossRule("rows", reason="its batches are no dicts")
         facts = RunFacts(
             settings.stock_steps,
             rule,

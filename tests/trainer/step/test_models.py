@@ -63,6 +63,22 @@ def test_a_step_may_mix_batches_with_and_without_images():
     assert p.shares(model, data, collate, layer=feed_forward, **options)[1:].max() < 0.5
 
 
+def test_rows_with_patches_of_images_are_weighted_as_one_big_batch():
+    def collate(rows):
+        return recent.with_images("qwen3_vl", [0] * len(rows), [row["length"] for row in rows])
+
+    def run(kind, **options):
+        model, data = partial(recent.build, "qwen3_vl"), [{"length": n} for n in (3, 20, 9, 5)]
+        options |= {"max_steps": 1, "learning_rate": 1e-3}
+        return p.run(p.build(kind, model, data, collate, **options), feed_forward)
+
+    ours = run(
+        p.with_mixin(tf.Trainer), per_device_train_batch_size=1, gradient_accumulation_steps=4
+    )
+    big = run(tf.Trainer, per_device_train_batch_size=4, gradient_accumulation_steps=1)
+    p.assert_same(ours, big)
+
+
 @pytest.mark.parametrize("name", ["SFT", "DPO", slow("GRPO")])
 @pytest.mark.parametrize("kind", ["qwen3_5", slow("gemma4")])
 def test_trls_trainers(kind, name, tmp_path):
