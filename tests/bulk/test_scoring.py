@@ -62,6 +62,11 @@ def with_a_hook():
     return model
 
 
+def hybrid():
+    pytest.importorskip("transformers", "5.18")  # before that, its mixers get no keywords
+    return recent.build("lfm2")
+
+
 def with_virtual_tokens():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     return peft.get_peft_model(llama(), config)
@@ -72,7 +77,7 @@ def with_virtual_tokens():
     [
         (llama, 0.35),
         (lambda: recent.build("gemma3"), 0.35),
-        (lambda: recent.build("lfm2"), 0.7),
+        (hybrid, 0.7),
         (lambda: c.build("bloom"), 0.7),
         (with_a_hook, 1.2),
         (with_virtual_tokens, 1.5),

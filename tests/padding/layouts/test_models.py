@@ -65,6 +65,7 @@ def test_a_convolution_reads_masked_positions_as_it_does_when_padded(kind, maske
 
 
 def test_rows_are_joined_for_a_kernel_that_takes_their_offsets(monkeypatch):
+    pytest.importorskip("transformers", "5.18")  # before that, mixers aren't handed the offsets
     from transformers.models.lfm2 import modeling_lfm2
 
     stock, shapes = modeling_lfm2.causal_conv1d_fn, []

@@ -231,6 +231,7 @@ def test_trls_trainers_run_fewer_passes(name, tmp_path):
 
 
 def test_grpos_reference_model_scores_its_completions_in_one_pass(tmp_path):
+    pytest.importorskip("trl", "1.20")
     from hf_samplers.trl import GRPOConfig, GRPOTrainer
 
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "max_steps": 7}
