@@ -3,7 +3,8 @@
     python benchmarks/dropout.py TEXT_FOLDER [--steps 150] [--seeds 3]
 
 The small Llama of `jobs.py` gets LoRA with a dropout of 0.1 on all linear layers, and learns
-Banking77's intents under an instruction, at 1 × 8 rows a step.
+Banking77's intents under an instruction, at 1 × 8 rows a step. Its embeddings and its head start
+at random, so they train too.
 """
 
 import argparse
@@ -23,9 +24,8 @@ from tables import print_table, processor
 def held_out_loss(folder: str, steps: int, seed: int, is_ours: bool) -> float:
     torch.manual_seed(0)
     job = jobs.instruction(folder, steps // 2 + 16)
-    lora = peft.LoraConfig(
-        r=16, lora_dropout=0.1, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
+    whole = {"modules_to_save": ["embed_tokens", "lm_head"], "task_type": "CAUSAL_LM"}
+    lora = peft.LoraConfig(r=16, lora_dropout=0.1, target_modules="all-linear", **whole)
     options = {"gradient_accumulation_steps": 8, "learning_rate": 5e-3, "seed": seed}
     model, held_out = peft.get_peft_model(job.model, lora), job.data.take(256)
     job = replace(job, model=model, data=job.data.skip(256), batch_size=1, options=options)

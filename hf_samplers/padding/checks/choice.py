@@ -18,10 +18,11 @@ from ..layouts.hybrid import Hybrid
 from ..layouts.packing import FLAT, ROWS, WAYS, Backbone, Forward, Layout, Packing, tokens_of
 from ..reasons import Reason, Unsupported
 from ..run.skip_state import SkipState
-from .comparison import BackboneCheck, telling_rows, with_wider_row
+from .comparison import BackboneCheck, telling_rows, with_one_more_row
 
 _ABOUT_THE_MODEL = (Reason.DEPENDS_ON_BATCH, Reason.KEEPS_STATE)
-_HEADROOM = 1.25  # a check's width where there is room, so that few later batches outgrow it
+# A check fills spare room with a row of up to this width, so that few later passes outgrow it.
+_HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
@@ -169,10 +170,10 @@ class LayoutChooser:
         if not (is_regular or is_wider or is_larger):
             return True
         real = call, layout
-        has_room = sum(layout.passes) + _HEADROOM * call.width <= request.room
+        spare = int(min(_HEADROOM * call.width, request.room - layout.token_map.tokens))
         may_grow = self._backbone.takes_any_width and packing.way != ROWS and not call.per_row
-        if (is_wider or is_larger) and has_room and may_grow and call.ready_masks is None:
-            call = with_wider_row(call, int(_HEADROOM * call.width))
+        if (is_wider or is_larger) and spare > 0 and may_grow and call.ready_masks is None:
+            call = with_one_more_row(call, spare)
             layout = self._lay_out(packing, call)
         rows = telling_rows(call, layout)
         pair = call.needed[rows].sum() - tokens_of(call, packing, rows)[0].tokens

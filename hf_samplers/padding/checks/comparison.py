@@ -26,6 +26,7 @@ from ..reasons import Reason, Unsupported, on_all_ranks
 
 # The shape of the passes that are compared bit for bit. A faint leak flips a bit only now and then.
 _NARROW_ROWS, _NARROW_WIDTH = 11, 8
+_NO_ID = 2**30  # whose bytes sort before those of every id but 0
 _HALF_PRECISION = 1e-3  # a tolerance above this could hide a leak between rows
 
 
@@ -195,8 +196,8 @@ def _is_zero(weight: Tensor) -> bool:
     return weight.requires_grad and weight.ndim > 1 and is_whole(weight) and not weight.any()
 
 
-def with_wider_row(call: Call, width: int) -> Call:
-    """The call and one more row, which repeats the longest, shares nothing and is packed last."""
+def with_one_more_row(call: Call, width: int) -> Call:
+    """The new row repeats the longest one, shares nothing, and comes first."""
     row = call.mask.sum(axis=1).argmax()
     real = np.flatnonzero(call.mask[row])
     laps, places = np.divmod(np.arange(width), len(real))
@@ -207,14 +208,14 @@ def with_wider_row(call: Call, width: int) -> Call:
 
     def grown(values: np.ndarray, fill: int) -> np.ndarray:
         more = np.full((1, len(laps), *values.shape[2:]), fill, values.dtype)
-        return pad_and_join([torch.tensor(values), torch.tensor(more)], 0).numpy()
+        return pad_and_join([torch.tensor(more), torch.tensor(values)], 0).numpy()
 
     return replace(
         call,
         mask=grown(call.mask, True),
         scored=grown(call.scored, False),
-        per_token={k: pad_and_join([v, extra[k][None]], 0) for k, v in call.per_token.items()},
-        on_host={name: grown(values, 2**31 - 1) for name, values in call.on_host.items()},
+        per_token={k: pad_and_join([extra[k][None], v], 0) for k, v in call.per_token.items()},
+        on_host={name: grown(values, _NO_ID) for name, values in call.on_host.items()},
     )
 
 

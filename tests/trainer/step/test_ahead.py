@@ -49,7 +49,7 @@ def test_no_pass_is_larger_than_its_room():
     assert len(passes(build(max_tokens_per_pass=0))) == 32
 
 
-@pytest.mark.parametrize(("room", "checked_steps"), [(2000, 0), (410, 1)])
+@pytest.mark.parametrize(("room", "checked_steps"), [(2000, 0), (410, 2)])
 def test_a_check_uses_spare_room_so_that_growing_rows_need_no_new_one(room, checked_steps):
     rows = [{"input_ids": ids, "labels": ids} for ids in m.tokens(range(80, 108))]
     options = ONE_ROW | {"gradient_accumulation_steps": 4, "max_steps": 6, "skip_padding": "flat"}
