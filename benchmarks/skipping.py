@@ -15,6 +15,7 @@ import argparse
 import logging
 import multiprocessing
 import resource
+import sys
 import tempfile
 import time
 import warnings
@@ -136,6 +137,10 @@ def build(job: jobs.Job, is_ours: bool, steps: int, folder: str, **options) -> t
     return trainer
 
 
+def trained_weights(model: torch.nn.Module) -> np.ndarray:
+    return parameters_to_vector(w for w in model.parameters() if w.requires_grad).detach().numpy()
+
+
 def train(case: tuple, options: argparse.Namespace, lock, barrier, pipe) -> None:
     job, is_ours, more = case
     with lock, tempfile.TemporaryDirectory() as folder:
@@ -158,7 +163,7 @@ def train(case: tuple, options: argparse.Namespace, lock, barrier, pipe) -> None
             barrier.abort()
             raise
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident
-    weights = parameters_to_vector(trainer.model.parameters()).detach().numpy()
+    weights = trained_weights(trainer.model)
     pipe.send((np.diff([start, *turns.marks], axis=0), peak / 2**20, weights))
 
 
@@ -192,7 +197,7 @@ def measure(name: str, options: argparse.Namespace) -> dict:
             "passes, stock → ours": f"{np.median(stock[:, 1]):g} → {np.median(ours[:, 1]):g}",
             "whole run": f"{stock[:, 0].sum() / ours[:, 0].sum():.2f}×",
         }
-    update = expected - parameters_to_vector(job.model.parameters()).detach().numpy()
+    update = expected - trained_weights(job.model)
     figures = {
         "stock step, s": f"{np.median(stock):.2f}",
         "median step": ratio(stock, ours),
@@ -226,7 +231,10 @@ def main() -> None:
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    results = {name: measure(name, options) for name in options.jobs or jobs.SMALL}
+    results = {}
+    for name in options.jobs or jobs.SMALL:
+        results[name] = measure(name, options)
+        print(name, results[name], file=sys.stderr)  # a long run may not reach its table
     print(f"{processor()}; one thread; {options.steps} steps\n")
     header = ["job", *next(iter(results.values()))]
     print_table(header, [[name, *figures.values()] for name, figures in results.items()])
