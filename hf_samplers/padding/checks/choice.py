@@ -18,11 +18,9 @@ from ..layouts.hybrid import Hybrid
 from ..layouts.packing import FLAT, ROWS, WAYS, Backbone, Forward, Layout, Packing, tokens_of
 from ..reasons import Reason, Unsupported
 from ..run.skip_state import SkipState
-from .comparison import BackboneCheck, telling_rows, with_one_more_row
+from .comparison import BackboneCheck, spare_width, telling_rows, with_one_more_row
 
 _ABOUT_THE_MODEL = (Reason.DEPENDS_ON_BATCH, Reason.KEEPS_STATE)
-# A check fills spare room with a row of up to this width, so that few later passes outgrow it.
-_HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
@@ -170,7 +168,7 @@ class LayoutChooser:
         if not (is_regular or is_wider or is_larger):
             return True
         real = call, layout
-        spare = int(min(_HEADROOM * call.width, request.room - layout.token_map.tokens))
+        spare = spare_width(call, layout, request.room) if request.room else 0
         may_grow = self._backbone.takes_any_width and packing.way != ROWS and not call.per_row
         if (is_wider or is_larger) and spare > 0 and may_grow and call.ready_masks is None:
             call = with_one_more_row(call, spare)

@@ -196,6 +196,12 @@ def _is_zero(weight: Tensor) -> bool:
     return weight.requires_grad and weight.ndim > 1 and is_whole(weight) and not weight.any()
 
 
+def spare_width(call: Call, layout: Layout, room: float) -> int:
+    """Of one more row that a check has room for, so that few later passes outgrow that check."""
+    least = _NARROW_ROWS * _NARROW_WIDTH  # which its other passes have anyway
+    return int(min(max(1.25 * call.width, least), max(room, least) - layout.token_map.tokens))
+
+
 def with_one_more_row(call: Call, width: int) -> Call:
     """The new row repeats the longest one, shares nothing, and comes first."""
     row = call.mask.sum(axis=1).argmax()
