@@ -28,7 +28,8 @@ benchmark-gpu:
 
 # Runs the notebooks again and keeps their outputs, without progress bars and warnings' paths.
 notebooks: export HF_HUB_DISABLE_PROGRESS_BARS = 1
-notebooks: export PYTHONWARNINGS = ignore:IProgress
+notebooks: export PYTHONWARNINGS = ignore:IProgress,ignore::FutureWarning
+notebooks: export DS_ACCELERATOR = cpu
 notebooks: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
 

@@ -292,7 +292,7 @@ CRAMPED = partial(m.llama, Cramped)
     "sizes",
     [
         {"max_tokens_per_batch": 400},
-        slow({}),
+        slow({"loss_unit": "tokens"}),  # or the model's own class would get Trainer's retry
         slow({"batching_strategy": "balanced", "per_device_train_batch_size": 4}),
     ],
 )
