@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_map_only
 
 from ...base.dry_runs.snapshot import is_linear
 from ...base.internals import version_of
 from ...base.overrides import overriding
+from ...base.ranks import in_process_group
 from ..host import upload
 from ..reasons import Reason, Unsupported
 
@@ -45,6 +47,16 @@ def _matrices(module: nn.Module) -> int:
     return sum(len(shape) > 1 for shape in shapes) + sum(map(_matrices, module.children()))
 
 
+def _taken(values: Tensor, index: Tensor) -> Tensor:
+    """A checkpoint must not see the index saved, or it would recompute its layer at another moment.
+
+    Sharded ranks would then gather their weights in different orders, if only one has padding.
+    """
+    hides = not torch.compiler.is_compiling() and in_process_group()
+    with saved_tensors_hooks(Tensor.detach, Tensor.detach) if hides else nullcontext():
+        return values.index_select(0, index.to(values.device))
+
+
 @dataclass(frozen=True)
 class Gathers:
     """From (rows, width, ...) to (1, tokens, ...), and back."""
@@ -57,11 +69,10 @@ class Gathers:
         return cls(*(upload(one.astype(np.int64), device) for one in (source, slot)))
 
     def packed(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1).index_select(0, self.source.to(padded.device))[None]
+        return _taken(padded.flatten(0, 1), self.source)[None]
 
     def padded(self, packed: Tensor) -> Tensor:
-        rows = packed.squeeze(0).index_select(0, self.slot.flatten().to(packed.device))
-        return rows.unflatten(0, self.slot.shape)
+        return _taken(packed.squeeze(0), self.slot.flatten()).unflatten(0, self.slot.shape)
 
 
 class OnTokens:
@@ -111,7 +122,7 @@ class OnTokens:
                     return tree_map_only(Tensor, partial(self._padded_output, own), output)
             own = self._gathers[0]
             if states.ndim == 2 and len(states) == own.slot.numel():
-                output = forward(states.index_select(0, own.source.to(states.device)))
+                output = forward(_taken(states, own.source))
                 return tree_map_only(Tensor, partial(self._padded_output, own), output)
             if states.ndim == 3 and states.shape[1::-1] == own.slot.shape:  # positions come first
                 output = forward(own.packed(states.transpose(0, 1)))

@@ -141,7 +141,13 @@ def _beside_stock(setup, name, folder, has_peaks=False, layout="auto"):
     return np.median(ours.positions[1:] / stock.positions[1:]), stock_peaks, our_peaks
 
 
-QUICK = {("zero3", "dpo"), ("fsdp1", "causal"), ("fsdp2", "own loss"), ("zero2", "qlora")}
+QUICK = {
+    ("zero3", "dpo"),
+    ("zero3", "t5"),
+    ("fsdp1", "causal"),
+    ("fsdp2", "own loss"),
+    ("zero2", "qlora"),
+}
 JOBS = [(setup, name) for setup in SETUPS for name in ("causal", "t5", "dpo", "own loss")]
 JOBS += [(setup, "qlora") for setup in ("ddp", "zero2", "fsdp1", "fsdp2")]
 
