@@ -116,8 +116,9 @@ def shared_prefixes(
                 passes.append([])
             passes[-1] += rows
         whole = [sequence for batch in step for sequence in batch]
-        total, least = total + sum(map(len, whole)), least + _distinct(whole)
-        computed, enough = computed + sum(map(_distinct, passes)), max(enough, _distinct(whole))
+        distinct = _distinct(whole)
+        total, least = total + sum(map(len, whole)), least + distinct
+        computed, enough = computed + sum(map(_distinct, passes)), max(enough, distinct)
     return Sharing(total / computed, total / least, enough) if total else Sharing()
 
 

@@ -54,6 +54,12 @@ def calls_in(batch: Any, host: HostCopies) -> dict[str, Tokens]:
     return calls
 
 
+def _ids_and_masks(batches: list[Any]) -> list[Tokens]:
+    """Of those batches that have plain `input_ids`."""
+    found = (calls_in(batch, HostCopies()).get("") for batch in batches)
+    return [{name: one[name] for name in (_IDS, MASK)} for one in found if one]
+
+
 def in_passes(calls: list[Tokens], shares: bool, room: float) -> list[int]:
     """An order whose batches fill one pass after the other, and meet those with their prefix."""
     sizes = np.array([tokens_in([call], shares and len(call[MASK]) > 1) for call in calls])
@@ -122,15 +128,16 @@ class Lookahead:
         must_agree = trainer.is_deepspeed_enabled or any(one.is_on for one in dispatcher.shardings)
         self._ranks = Ranks.world() if must_agree else Ranks()
 
+    def _has_untested_reader(self) -> bool:
+        return not self._state.has_tested_loss or self._dispatcher.has_own_reader()
+
     def is_possible(self, batches: int) -> bool:
         """Asked anew in each step, on every rank."""
         state = self._state
         if batches < 2 or not self._dispatcher.backbones or self._room == 0:
             return False
         error = state.history.refusal(_KEY) or why_not_ahead(self._trainer)
-        if self._ranks.size > 1 and (
-            self._dispatcher.has_own_reader() or not state.has_tested_loss
-        ):
+        if self._ranks.size > 1 and self._has_untested_reader():
             error = error or Unsupported(
                 Reason.ONE_BATCH_AT_A_TIME, "your loss under DeepSpeed or FSDP"
             )
@@ -140,11 +147,9 @@ class Lookahead:
     def order(self, batches: list[Any]) -> list[int]:
         """Any order gives the step's gradient, but the user's code must see the stock one."""
         state, stock = self._state, list(range(len(batches)))
-        is_free = state.has_tested_loss and not self._dispatcher.has_own_reader()
-        if not (self.is_possible(len(batches)) and is_free):
+        if not self.is_possible(len(batches)) or self._has_untested_reader():
             return stock
-        found = [calls_in(batch, HostCopies()).get("") for batch in batches]
-        calls = [{name: one[name] for name in (_IDS, MASK)} for one in found if one]
+        calls = _ids_and_masks(batches)
         if len(calls) < len(batches) or not all(one[MASK][:1].any() for one in calls):
             return stock
         state.history.record(_LARGEST, max(one[MASK].size for one in calls))
@@ -168,15 +173,13 @@ class Lookahead:
                 )
             return [known[number] for number in range(first, len(samples))]
 
-        is_own = self._dispatcher.has_own_reader() or not state.has_tested_loss
-        is_on = not is_own or _WATCHED in state.history.passed
+        is_on = _WATCHED in state.history.passed or not self._has_untested_reader()
         self._ahead = Ahead(expect, self._room, self._ranks, self._stop, is_on)
         state.history.record(_WATCHED)
 
     def _repeated(self, samples: list[Any]) -> float:
         """The share of the step's tokens that an earlier batch has computed already."""
-        found = (calls_in(batch, HostCopies()).get("") for batch in samples)
-        calls = [{name: one[name] for name in (_IDS, MASK)} for one in found if one]
+        calls = _ids_and_masks(samples)
         apart = sum(tokens_in([call], shares=True) for call in calls)
         return 1 - tokens_in(calls, True) / apart if apart and self._dispatcher.is_causal else 0
 
